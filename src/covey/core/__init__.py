@@ -1,0 +1,1 @@
+"""The state machines and their data. NumPy only, no I/O, and no paper by name."""

@@ -1,0 +1,35 @@
+"""Labelled examples, as a selection of rows from arrays that many clients share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Inputs `x` and targets `y`, restricted to `rows` if given.
+
+    8-bit inputs stay 8-bit here; a learner scales each batch to [0, 1]. Images are (count, channels,
+    height, width). Targets are int64 class numbers, or floats for regression.
+    """
+
+    x: Array
+    y: Array
+    rows: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.y if self.rows is None else self.rows)
+
+    def subset(self, positions: Array) -> "Examples":
+        return Examples(self.x, self.y, positions if self.rows is None else self.rows[positions])
+
+    def take(self, positions: Array | slice = slice(None)) -> tuple[Array, Array]:
+        rows = positions if self.rows is None else self.rows[positions]
+        return self.x[rows], self.y[rows]
+
+    @property
+    def targets(self) -> Array:
+        return self.y if self.rows is None else self.y[self.rows]

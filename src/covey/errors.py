@@ -1,0 +1,30 @@
+"""Errors whose message is meant for the user, so that the command prints it without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CoveyError(Exception):
+    """Base of every error that Covey raises on purpose."""
+
+
+class InputError(CoveyError, ValueError):
+    """Bad settings, data or model, found before training starts. The command exits with 2."""
+
+
+class RunError(CoveyError, RuntimeError):
+    """A run that started could not go on. The command exits with 1."""
+
+
+def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not among `choices`, with the nearest one or the whole list."""
+    known = sorted(choices)
+    close = difflib.get_close_matches(name.lower(), known, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+    return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def describe(error: BaseException) -> str:
+    """One line for an exception from someone else's code."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
