@@ -1,0 +1,77 @@
+"""Turning what the readers found into one checked data set."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from covey.core.examples import Array, Examples
+from covey.data.dataset import Dataset, NaturalClients, Shares
+from covey.data.groups import Groups
+from covey.data.inputs import checked_inputs
+from covey.data.raw import Part, RawData
+from covey.data.targets import checked_targets
+from covey.errors import InputError
+
+
+def assemble(raw: RawData, regression: bool) -> Dataset:
+    own_train = [_filled(splits.train) for splits in raw.clients.values()]
+    own_test = [_filled(splits.test) for splits in raw.clients.values()]
+    train = _filled(raw.common.train) + [part for parts in own_train for part in parts]
+    held_out = [part for parts in own_test for part in parts]
+    test = _filled(raw.common.test)
+    if not train:
+        raise InputError(f"There are no training examples in {raw.origin}. Add some, or choose other data.")
+
+    parts = train + held_out + test
+    targets = checked_targets(parts, regression, raw.classes)
+    inputs = dict(zip(parts, checked_inputs(parts), strict=True))
+    outputs = dict(zip(parts, targets.arrays, strict=True))
+
+    def pooled(chosen: list[Part]) -> Examples:
+        return Examples(
+            _joined([inputs[part] for part in chosen]), _joined([outputs[part] for part in chosen])
+        )
+
+    natural = None
+    test_set = pooled(test) if test else None
+    if raw.clients:
+        own = Shares(pooled(held_out), _in_order(own_test)) if held_out else None
+        natural = NaturalClients(np.array(list(raw.clients)), _in_order(own_train), own)
+        if own and raw.test_on_held_out:
+            test_set = own.pool
+    notices = raw.notices + targets.notices
+    return Dataset(pooled(train), test_set, targets.classes, _common_columns(train), natural, notices)
+
+
+def _filled(parts: Sequence[Part]) -> list[Part]:
+    """The parts that have examples. An empty one often lacks the shape and type of the rest."""
+    for part in parts:
+        if not part.x.ndim or not part.y.ndim:
+            raise InputError(f"{part.origin} has a single value for x or y. Give one row per example.")
+        if len(part.x) != len(part.y):
+            raise InputError(
+                f"{part.origin} has {len(part.x):,} inputs but {len(part.y):,} targets. "
+                "Give one target per input, with the examples along the first axis."
+            )
+    return [part for part in parts if len(part.y)]
+
+
+def _joined(arrays: Sequence[Array]) -> Array:
+    # Writable, since tensor libraries warn when they wrap a read-only buffer.
+    return np.require(arrays[0] if len(arrays) == 1 else np.concatenate(arrays), requirements=["C", "W"])
+
+
+def _in_order(clients: Sequence[Sequence[Part]]) -> Groups:
+    sizes = np.array([sum(len(part.y) for part in parts) for parts in clients], np.int64)
+    return Groups.cut(np.arange(sizes.sum()), sizes)
+
+
+def _common_columns(parts: Sequence[Part]) -> dict[str, Array]:
+    columns = {}
+    for name in parts[0].columns:
+        if all(name in part.columns for part in parts):
+            pieces = [part.columns[name] for part in parts]
+            if len({piece.dtype.kind in "biuf" for piece in pieces}) > 1:
+                pieces = [piece.astype(str) for piece in pieces]
+            columns[name] = np.concatenate(pieces)
+    return columns

@@ -1,0 +1,39 @@
+"""A data set as loaded, before it is divided among clients."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from covey.core.examples import Array, Examples
+from covey.data.groups import Groups
+
+
+@dataclass(frozen=True, eq=False)
+class Shares:
+    """Examples in one pool, and the rows of it that each client holds."""
+
+    pool: Examples
+    groups: Groups
+
+    def __getitem__(self, client: int) -> Examples:
+        return self.pool.subset(self.groups[client])
+
+
+@dataclass(frozen=True, eq=False)
+class NaturalClients:
+    """Clients that came with the data, with their rows of the training set and their own held-out data."""
+
+    names: Array
+    rows: Groups
+    held_out: Shares | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Checked examples. `classes` is None for regression; each column has one value per training row."""
+
+    train: Examples
+    test: Examples | None = None
+    classes: tuple[str, ...] | None = None
+    columns: Mapping[str, Array] = field(default_factory=dict)
+    natural: NaturalClients | None = None
+    notices: tuple[str, ...] = ()

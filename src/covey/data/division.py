@@ -1,0 +1,170 @@
+"""Dividing a data set into clients' training data, their held-out data and the server's test set."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from covey.core.examples import Array, Examples
+from covey.core.seeds import stream
+from covey.data import natural, partitions
+from covey.data.dataset import Dataset, NaturalClients, Shares
+from covey.data.federated import FederatedData
+from covey.data.groups import Groups
+from covey.data.naming import listed
+from covey.data.partitions import Partition
+from covey.errors import InputError
+
+_DEFAULT_CLIENTS = 10
+_ROWS_PER_TEST_ROW = 5
+
+
+def federate(
+    dataset: Dataset,
+    *,
+    clients: int | None,
+    partition: str | None,
+    seed: int,
+    holdout: float = 0.0,
+    speeds: Callable[[int], Array] | None = None,
+) -> FederatedData:
+    """Divides `dataset` among clients, each of which keeps the share `holdout` for its own evaluation.
+
+    `speeds(n)` gives the compute rates of clients 0 to n - 1. Only the speed-tied partition calls it.
+    """
+    if partition is None:
+        partition = "natural" if dataset.natural else "iid"
+    chosen = partitions.parse(partition)
+    _check(dataset, chosen, clients, holdout)
+    notices = list(dataset.notices)
+    given = _given_clients(dataset, chosen, clients, notices)
+    own_held_out = given.held_out if given else None
+    test = dataset.test if chosen.kind == "natural" else _test_after_pooling(dataset, chosen, notices)
+
+    trainable = np.ones(len(dataset.train), bool)
+    if test is None and own_held_out is None and not holdout:
+        test_rows = _draw_test_rows(dataset, seed)
+        trainable[test_rows] = False
+        test = dataset.train.subset(test_rows)
+        notices.append(f"The data has no test set, so {len(test):,} examples (20%) were set aside as one.")
+
+    if given:
+        groups = given.rows.where(trainable[given.rows.rows])
+    else:
+        rows = np.flatnonzero(trainable)
+        labels = dataset.train.targets.reshape(len(trainable), -1)[rows, 0]
+        count = clients or (len(dataset.natural.names) if dataset.natural else _DEFAULT_CLIENTS)
+        dealt = partitions.deal(chosen, labels, count, stream(seed, "partition"), speeds)
+        groups = Groups(rows[dealt.rows], dealt.offsets)
+
+    training, evaluation = _hold_out(Shares(dataset.train, groups), own_held_out, holdout, seed)
+    if test is None and not len(evaluation.groups.rows):
+        raise InputError(
+            "There is nothing to evaluate on: the data has no test set, and no client has an example to "
+            "spare. Lower --clients, or add a test set."
+        )
+    data = FederatedData(
+        str(chosen), training, evaluation, test, dataset.classes, given.names if given else None
+    )
+    return replace(data, notices=(*notices, *_empty_client_notices(data)))
+
+
+def _check(dataset: Dataset, partition: Partition, clients: int | None, holdout: float) -> None:
+    if clients is not None and clients < 1:
+        raise InputError(f"--clients must be 1 or more, not {clients}.")
+    if not 0 <= holdout < 1:
+        raise InputError(f"holdout must be at least 0 and below 1, not {holdout}. For a fifth, use 0.2.")
+    if partition.needs_classes and dataset.classes is None:
+        raise InputError(
+            f"The partition {partition} divides by class, and this data's targets are for regression. "
+            "Use iid, column:NAME, or shards:K, which sorts by the target."
+        )
+
+
+def _given_clients(
+    dataset: Dataset, partition: Partition, clients: int | None, notices: list[str]
+) -> NaturalClients | None:
+    """The clients that the data names, or None if the partition draws them."""
+    if partition.kind == "column":
+        given = natural.by_column(dataset, partition.argument)
+    elif partition.kind != "natural":
+        return None
+    elif dataset.natural:
+        given = dataset.natural
+    else:
+        raise InputError(
+            "The partition natural needs data with its own clients, such as one folder per client. "
+            "Choose another --partition, such as iid or dirichlet:0.5."
+        )
+    count = len(given.names)
+    if clients is None or clients == count:
+        return given
+    if clients > count:
+        raise InputError(
+            f"The partition {partition} gives {count:,} clients, not {clients:,}. Leave --clients out, "
+            "or divide the data anew with another --partition, such as iid."
+        )
+    notices.append(
+        f"The data has {count:,} clients; neighbours were merged to give the {clients:,} asked for."
+    )
+    return natural.merged(given, clients)
+
+
+def _test_after_pooling(dataset: Dataset, partition: Partition, notices: list[str]) -> Examples | None:
+    if dataset.natural is None:
+        return dataset.test
+    own, test = dataset.natural.held_out, dataset.test
+    notice = f"The data's own {len(dataset.natural.names):,} clients were pooled and divided by {partition}."
+    if own is not None and (test is None or test is own.pool):
+        test = own.pool
+        notice += " Their held-out data is the server's test set."
+    elif own is not None:
+        notice += " Their held-out data is not used."
+    notices.append(notice)
+    return test
+
+
+def _draw_test_rows(dataset: Dataset, seed: int) -> Array:
+    """A fifth of the rows, the same under every partition so that runs compare, and no client's last."""
+    total = len(dataset.train)
+    groups = dataset.natural.rows if dataset.natural else Groups.cut(np.arange(total), np.array([total]))
+    counts = np.minimum(np.diff(groups.offsets // _ROWS_PER_TEST_ROW), groups.sizes - 1)
+    rows = groups.rows[groups.draw(counts, stream(seed, "test split"))]
+    if not len(rows):
+        raise InputError(
+            f"The data has no test set, and its {total:,} examples are too few to spare one. "
+            "Add a test set or more examples."
+        )
+    return np.asarray(rows)
+
+
+def _hold_out(shares: Shares, own: Shares | None, share: float, seed: int) -> tuple[Shares, Shares]:
+    """Training and held-out data. A client that brought held-out data of its own gives up none."""
+    pool, groups = shares.pool, shares.groups
+    counts = np.zeros(len(groups), np.int64)
+    if share:
+        nearest = np.rint(groups.sizes * share).astype(np.int64)
+        counts = np.minimum(np.maximum(nearest, 1), np.maximum(groups.sizes - 1, 0))
+    if own is not None:
+        counts[own.groups.sizes > 0] = 0
+    if not counts.any():
+        return shares, own or Shares(pool, Groups.cut(groups.rows[:0], counts))
+    drawn = groups.draw(counts, stream(seed, "holdout"))
+    held_out = Shares(pool, groups.where(drawn))
+    return Shares(pool, groups.where(~drawn)), held_out if own is None else _joined(own, held_out)
+
+
+def _joined(first: Shares, second: Shares) -> Shares:
+    inputs, targets = zip(*(shares.pool.take(shares.groups.rows) for shares in (first, second)), strict=True)
+    owners = np.concatenate([first.groups.owners, second.groups.owners])
+    groups = Groups.by_owner(np.arange(len(owners)), owners, len(first.groups))
+    return Shares(Examples(np.concatenate(inputs), np.concatenate(targets)), groups)
+
+
+def _empty_client_notices(data: FederatedData) -> list[str]:
+    empty = np.flatnonzero(data.sizes == 0)
+    if not len(empty):
+        return []
+    names = listed([data.name(client) for client in empty[:5]], len(empty))
+    verbs = "has no examples and is" if len(empty) == 1 else "have no examples and are"
+    return [f"{len(empty):,} of {data.clients:,} clients {verbs} left out of training: {names}."]

@@ -1,0 +1,106 @@
+"""A data set divided among clients."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from covey.core.examples import Array, Examples
+from covey.data.dataset import Shares
+
+_VALUES_PER_CHUNK = 2**18
+
+
+@dataclass(frozen=True, eq=False)
+class FederatedData:
+    """Every client's examples as rows of shared arrays, so that its size barely grows with the clients."""
+
+    partition: str
+    training: Shares
+    evaluation: Shares
+    test: Examples | None
+    classes: tuple[str, ...] | None
+    names: Array | None = None
+    notices: tuple[str, ...] = ()
+
+    @property
+    def clients(self) -> int:
+        return len(self.training.groups)
+
+    @cached_property
+    def sizes(self) -> Array:
+        return self.training.groups.sizes
+
+    @cached_property
+    def held_out_sizes(self) -> Array:
+        return self.evaluation.groups.sizes
+
+    @property
+    def outputs(self) -> int:
+        return int(self.training.pool.y.shape[1]) if self.classes is None else len(self.classes)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return tuple(self.training.pool.x.shape[1:])
+
+    def name(self, client: int) -> str:
+        return f"client_{client}" if self.names is None else str(self.names[client])
+
+    def train(self, client: int) -> Examples:
+        return self.training[client]
+
+    def held_out(self, client: int) -> Examples:
+        return self.evaluation[client]
+
+    def label_counts(self, limit: int) -> Array | None:
+        """Training examples per class for the first `limit` clients, or None for regression."""
+        if self.classes is None:
+            return None
+        counts = np.zeros((min(limit, self.clients), self.outputs), np.int64)
+        for client, row in enumerate(counts):
+            row[:] = np.bincount(self.train(client).targets, minlength=self.outputs)
+        return counts
+
+    def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Mean and standard deviation along axis 1 of the training inputs, as a learner scales them.
+
+        A constant channel reports a deviation of 1, so that dividing by it is safe.
+        """
+        examples = self.training.pool.subset(np.unique(self.training.groups.rows))
+        channels, values = self.input_shape[0], math.prod(self.input_shape)
+        step = max(1, _VALUES_PER_CHUNK // values)
+        # Sums are taken around one of the values, since a large mean would cancel the variance away.
+        origin = examples.take(slice(1))[0].reshape(channels, -1)[:, :1].astype(np.float64)
+        total, squares = np.zeros(channels), np.zeros(channels)
+        for start in range(0, len(examples), step):
+            inputs = examples.take(slice(start, start + step))[0]
+            chunk = inputs.reshape(len(inputs), channels, -1) - origin
+            total += chunk.sum(axis=(0, 2))
+            squares += np.square(chunk, out=chunk).sum(axis=(0, 2))
+        count = len(examples) * (values // channels)
+        scale = 255.0 if examples.x.dtype == np.uint8 else 1.0
+        mean = (origin[:, 0] + total / count) / scale
+        deviation = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0)) / scale
+        return tuple(mean.tolist()), tuple(np.where(deviation > 0, deviation, 1.0).tolist())
+
+    def fingerprint(self) -> str:
+        """A SHA-256 that changes with any example, class name, client name or row's owner."""
+        arrays = [self.names]
+        for shares in (self.training, self.evaluation):
+            arrays += [shares.groups.rows, shares.groups.offsets]
+        for examples in (self.training.pool, self.evaluation.pool, self.test):
+            arrays += [None] if examples is None else [examples.x, examples.y, examples.rows]
+        # The pools are often the same arrays, which need hashing only once.
+        distinct = {id(array): array for array in arrays if array is not None}
+        digests = {key: _digest(array) for key, array in distinct.items()}
+        summary = [self.classes, [digests.get(id(array)) for array in arrays]]
+        return hashlib.sha256(json.dumps(summary).encode()).hexdigest()
+
+
+def _digest(array: Array) -> str:
+    digest = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
+    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,157 @@
+"""Ways to deal a pool of examples to clients, and the specs such as `dirichlet:0.5` that name them."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey.core.examples import Array
+from covey.data import dirichlet
+from covey.data.groups import Groups, even_sizes
+from covey.errors import InputError, unknown
+
+PARTITIONS: Mapping[str, str] = {
+    "iid": "Shuffled and cut into equal pieces.",
+    "natural": "The clients that came with the data: its folders, or FEMNIST's writers.",
+    "dirichlet:ALPHA": "Each class divided by a draw from Dir(ALPHA); smaller is more skewed.",
+    "dirichlet-capped:ALPHA": "Dirichlet, but a client at the mean size gets no more classes.",
+    "dirichlet-equal:ALPHA": "Capped Dirichlet, joined end to end and cut again into equal sizes.",
+    "labels:K": "Each client holds K classes, shared equally among their holders.",
+    "shards:K": "Sorted by label and cut into equal shards; each client gets K at random.",
+    "column:NAME": "One client for each value of a column.",
+    "speed-tied:GROUPS": "Clients of like speed draw overlapping halves of the same two shards.",
+}
+_FORMS = {form.partition(":")[0]: form for form in PARTITIONS}
+_EXAMPLES = {"ALPHA": "0.5", "K": "2", "GROUPS": "8", "NAME": "site"}
+
+Speeds = Callable[[int], Array]
+
+
+@dataclass(frozen=True)
+class Partition:
+    kind: str
+    argument: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.argument}" if self.argument else self.kind
+
+    @property
+    def needs_classes(self) -> bool:
+        return self.kind == "labels" or self.kind.startswith("dirichlet")
+
+
+def parse(spec: str) -> Partition:
+    kind, _, argument = (piece.strip() for piece in spec.partition(":"))
+    kind = kind.lower()
+    if kind not in _FORMS:
+        raise unknown("partition", kind, _FORMS)
+    placeholder = _FORMS[kind].partition(":")[2]
+    if not placeholder:
+        if argument:
+            raise InputError(f"The partition {kind} takes no value. Write just {kind!r}, not {spec!r}.")
+        return Partition(kind)
+    try:
+        return Partition(kind, _normalised(argument, placeholder))
+    except ValueError:
+        wanted = {"ALPHA": "a number above 0", "NAME": "a column's name"}.get(
+            placeholder, "a whole number of 1 or more"
+        )
+        limit = " For one class per client, use labels:1." if placeholder == "ALPHA" else ""
+        raise InputError(
+            f"In the partition {spec!r}, {placeholder} must be {wanted}, "
+            f"as in {kind}:{_EXAMPLES[placeholder]}.{limit}"
+        ) from None
+
+
+def _normalised(argument: str, placeholder: str) -> str:
+    if placeholder == "NAME" and argument:
+        return argument
+    number = float(argument) if placeholder == "ALPHA" else int(argument)
+    if not 0 < number < math.inf:
+        raise ValueError(argument)
+    return str(number).removesuffix(".0")
+
+
+def deal(
+    partition: Partition, labels: Array, clients: int, random: np.random.Generator, speeds: Speeds | None
+) -> Groups:
+    """Positions in `labels` for each client, under any partition that is drawn at random."""
+    if clients > len(labels):
+        raise InputError(
+            f"There are more clients ({clients:,}) than training examples ({len(labels):,}). "
+            "Lower --clients, or use more data."
+        )
+    shuffled = random.permutation(len(labels))
+    if partition.kind == "iid":
+        return Groups.cut(shuffled, even_sizes(len(labels), clients))
+    ordered = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    if partition.kind == "shards":
+        return _shards(ordered, clients, int(partition.argument), random)
+    if partition.kind == "speed-tied":
+        rates = np.ones(clients) if speeds is None else np.asarray(speeds(clients), np.float64)
+        return _speed_tied(ordered, rates, int(partition.argument), random)
+
+    class_sizes = np.unique(labels, return_counts=True)[1]
+    if partition.kind == "labels":
+        counts = _label_counts(class_sizes, clients, int(partition.argument), random)
+    else:
+        draw = dirichlet.plain_counts if partition.kind == "dirichlet" else dirichlet.capped_counts
+        counts = draw(class_sizes, clients, float(partition.argument), random)
+    owners = np.concatenate([np.repeat(np.arange(clients), row) for row in counts])
+    groups = Groups.by_owner(ordered, owners, clients)
+    if partition.kind == "dirichlet-equal":
+        return Groups.cut(groups.rows, even_sizes(len(labels), clients))
+    return groups
+
+
+def _shards(ordered: Array, holders: int, each: int, random: np.random.Generator) -> Groups:
+    shards = holders * each
+    if shards > len(ordered):
+        raise InputError(
+            f"The partition needs {holders:,} × {each:,} shards, but there are only {len(ordered):,} "
+            "training examples. Lower the partition's number or --clients."
+        )
+    owners = np.repeat(random.permutation(shards) // each, even_sizes(len(ordered), shards))
+    return Groups.by_owner(ordered, owners, holders)
+
+
+def _speed_tied(ordered: Array, rates: Array, tiers: int, random: np.random.Generator) -> Groups:
+    """AsyncDrop's users (Dun et al., 2023), for whom slowness and labels go together."""
+    clients = len(rates)
+    if tiers > clients:
+        raise InputError(
+            f"speed-tied:{tiers} has more groups than the {clients} clients. "
+            "Use fewer groups, or raise --clients."
+        )
+    pools = _shards(ordered, tiers, 2, random)
+    tier_of = np.empty(clients, np.int64)
+    tier_of[np.argsort(-rates, kind="stable")] = np.repeat(np.arange(tiers), even_sizes(clients, tiers))
+    sizes = pools.sizes[tier_of] // 2
+    halves = [
+        random.choice(pools[tier], size, replace=False) for tier, size in zip(tier_of, sizes, strict=True)
+    ]
+    return Groups.cut(np.concatenate(halves), sizes)
+
+
+def _label_counts(class_sizes: Array, clients: int, each: int, random: np.random.Generator) -> Array:
+    classes = len(class_sizes)
+    if each > classes:
+        raise InputError(
+            f"labels:{each} asks for more classes than the data's {classes}. Use labels:{classes} or fewer."
+        )
+    if clients * each < classes:
+        raise InputError(
+            f"labels:{each} over {clients} clients cannot cover all {classes} classes. Use at least "
+            f"labels:{math.ceil(classes / clients)}, or --clients {math.ceil(classes / each)}."
+        )
+    # Classes are first dealt in turn, so that each has a holder; a client's other classes are random.
+    preference = random.random((classes, clients))
+    turns = np.arange(max(classes, clients))
+    preference[random.permutation(classes)[turns % classes], turns % clients] = -1
+    holds = np.zeros((classes, clients), bool)
+    np.put_along_axis(holds, np.argsort(preference, axis=0, kind="stable")[:each], True, axis=0)
+    counts = np.zeros((classes, clients), np.int64)
+    for row, holders, size in zip(counts, holds, class_sizes, strict=True):
+        row[holders] = random.permutation(even_sizes(size, int(holders.sum())))
+    return counts

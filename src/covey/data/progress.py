@@ -1,0 +1,23 @@
+"""Progress of slow reading, on standard error: a bar on a terminal, one plain line otherwise."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Report = Callable[[int, int], None]
+
+
+@contextmanager
+def progress(description: str) -> Iterator[Report]:
+    """Yields a function to call with (done, total); a total of 0 is unknown."""
+    if not sys.stderr.isatty():
+        print(description, file=sys.stderr, flush=True)
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(escape(description), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total or None)

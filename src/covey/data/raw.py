@@ -1,0 +1,61 @@
+"""What a reader returns: arrays as they were stored, not yet checked."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from covey.core.examples import Array
+from covey.errors import InputError, describe
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One file's examples. `origin` names it in messages, and `classes` are the names it stores, if any."""
+
+    origin: str
+    x: Array
+    y: Array
+    classes: tuple[str, ...] | None = None
+    columns: Mapping[str, Array] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Splits:
+    train: Sequence[Part] = ()
+    test: Sequence[Part] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class RawData:
+    """Splits that belong to no client, and each named client's own. `classes` serves if no file has any."""
+
+    origin: str
+    common: Splits = Splits()
+    clients: Mapping[str, Splits] = field(default_factory=dict)
+    classes: tuple[str, ...] | None = None
+    test_on_held_out: bool = False
+    notices: tuple[str, ...] = ()
+
+
+@contextmanager
+def reading(origin: Path | str, kind: str) -> Iterator[None]:
+    """Names the file in whatever a decoder raises; each library has its own errors for damaged input."""
+    try:
+        yield
+    except (InputError, ImportError):
+        raise
+    except PermissionError as error:
+        raise InputError(f"Cannot read {origin}: permission denied. Make it readable.") from error
+    except MemoryError as error:
+        raise InputError(f"{origin} is damaged or does not fit in memory. Use a smaller file.") from error
+    except Exception as error:
+        raise InputError(
+            f"Cannot read {origin} as {kind} ({describe(error)}). "
+            "It may be damaged or cut short: copy or create it again."
+        ) from error
+
+
+def refuse_label(label: str | None, origin: Path | str) -> None:
+    if label not in (None, "label"):
+        raise InputError(f"{origin} has one set of labels and no column {label!r}. Leave --label out.")

@@ -1,0 +1,57 @@
+"""Finding the data that a name or a path stands for."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from covey.data.assembly import assemble
+from covey.data.cache import cache_folder
+from covey.data.catalogue import BUILT_IN, DATASETS, FASHION_CLASSES, SAMPLE
+from covey.data.dataset import Dataset
+from covey.data.download import download
+from covey.data.layouts import read_path, visible_entries
+from covey.data.raw import RawData, refuse_label
+from covey.errors import InputError, unknown
+
+_SAMPLE_FOLDER = Path(__file__).with_name("fashion_mnist_sample")
+
+
+def load(source: str | None, *, label: str | None = None, regression: bool = False) -> Dataset:
+    """Reads a built-in data set, a file or a folder; None is the bundled sample.
+
+    `label` names the array or column to predict. `regression` reads even whole numbers as quantities.
+    """
+    name = SAMPLE if source is None else source.strip().lower()
+    if name == SAMPLE:
+        refuse_label(label, "The bundled sample")
+        raw = replace(read_path(_SAMPLE_FOLDER, None), classes=FASHION_CLASSES)
+    elif name in BUILT_IN:
+        raw = _read_built_in(name, label)
+        if label is None:
+            raw = replace(raw, classes=BUILT_IN[name].classes)
+    else:
+        raw = read_path(_existing_path(source or ""), label)
+    return assemble(raw, regression)
+
+
+def _existing_path(source: str) -> Path:
+    path = Path(os.path.expanduser(source))
+    if source and os.path.exists(path):
+        return path
+    if path.suffix or path.name != source:
+        raise InputError(f"There is no file or folder {path.absolute()}. Check the path given to --data.")
+    raise InputError(f"{unknown('data set', source, DATASETS)} No file or folder has that name either.")
+
+
+def _read_built_in(name: str, label: str | None) -> RawData:
+    if root := os.environ.get("COVEY_DATA"):
+        local = Path(os.path.expanduser(root), name)
+        if os.path.isdir(local) and visible_entries(local):
+            return read_path(local, label)
+    entry, cached = BUILT_IN[name], cache_folder() / name
+    # Files put there by hand may be in any usual form; a missing or damaged download is fetched again.
+    with suppress(InputError):
+        return read_path(cached, label)
+    download(name, entry, cached)
+    return read_path(cached, label)
