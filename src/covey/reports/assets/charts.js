@@ -1,0 +1,112 @@
+// Draws every chart card from the JSON inside it, in the page's current theme.
+"use strict";
+
+const CONFIG = {
+  displaylogo: false,
+  // Listing the buttons leaves out any that a Plotly release adds, such as uploading to its cloud.
+  modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
+  showTips: false,
+  typesetMath: false,
+  doubleClick: "reset",
+};
+const DEFAULT_HEIGHT = 340;
+const darkScheme = matchMedia("screen and (prefers-color-scheme: dark)");
+const narrowScreen = matchMedia("(max-width: 640px)");
+const touchScreen = matchMedia("(hover: none)");
+
+function template() {
+  const axis = {
+    automargin: true,
+    zeroline: false,
+    gridcolor: "var(--grid)",
+    linecolor: "var(--rule)",
+    tickcolor: "var(--rule)",
+    title: { standoff: 10, font: { size: 12 } },
+  };
+  const font = {
+    family: getComputedStyle(document.body).fontFamily,
+    size: narrowScreen.matches ? 10 : 12,
+    color: "var(--quiet)",
+  };
+  const spike = { spikecolor: "var(--grey)", spikethickness: -1, spikedash: "dot" };
+  return {
+    layout: {
+      font,
+      paper_bgcolor: "var(--card)",
+      plot_bgcolor: "var(--card)",
+      margin: { l: 8, r: 12, t: 28, b: 8, pad: 4 },
+      // On a touch screen, dragging must scroll the page until the mode bar says otherwise.
+      dragmode: touchScreen.matches ? false : "zoom",
+      showlegend: true,
+      legend: { orientation: "h", x: 0, y: 1.01, yanchor: "bottom", font: { color: "var(--ink)" } },
+      hoverlabel: {
+        align: "left",
+        bgcolor: "var(--card)",
+        bordercolor: "var(--grey)",
+        namelength: -1,
+        font: { ...font, color: "var(--ink)" },
+      },
+      modebar: { bgcolor: "var(--card)", color: "var(--grey)", activecolor: "var(--ink)" },
+      xaxis: { ...axis, ...spike, showgrid: false, showline: true, ticks: "outside", ticklen: 4 },
+      yaxis: axis,
+    },
+  };
+}
+
+// Plotly cannot read CSS variables. Only colour attributes are resolved, so no label is ever rewritten.
+function themed(value, style, key = "") {
+  if (Array.isArray(value)) return value.map((item) => themed(item, style, key));
+  if (value !== null && typeof value === "object") {
+    return Object.fromEntries(Object.entries(value).map(([name, item]) => [name, themed(item, style, name)]));
+  }
+  const variable = key.includes("color") && /^var\((--[\w-]+)\)$/.exec(value);
+  return variable ? style.getPropertyValue(variable[1]).trim() : value;
+}
+
+class ChartCard {
+  constructor(element, onChoose) {
+    this.plot = element.querySelector(".plot");
+    this.note = element.querySelector(".note");
+    this.views = JSON.parse(element.querySelector("script").textContent);
+    this.view = this.views[0];
+    this.buttons = [];
+    if (this.views.length > 1) this.addButtons(element.querySelector("header"), onChoose);
+    new ResizeObserver(() => this.plot.clientWidth !== this.width && this.draw()).observe(this.plot);
+  }
+
+  addButtons(header, onChoose) {
+    const group = header.appendChild(document.createElement("div"));
+    group.className = "views";
+    for (const { name } of this.views) {
+      const button = group.appendChild(document.createElement("button"));
+      button.textContent = name;
+      button.addEventListener("click", () => onChoose(name));
+      this.buttons.push(button);
+    }
+  }
+
+  show(name) {
+    const view = this.views.find((candidate) => candidate.name === name);
+    if (!view) return;
+    this.view = view;
+    this.draw();
+  }
+
+  draw() {
+    const { name, note, data, layout } = this.view;
+    const style = getComputedStyle(document.documentElement);
+    this.width = this.plot.clientWidth;
+    this.note.textContent = note;
+    this.buttons.forEach((button) => button.setAttribute("aria-pressed", button.textContent === name));
+    const full = { height: DEFAULT_HEIGHT, ...layout, width: this.width, template: template() };
+    // A new plot rather than an update, so that a double click resets to this view's axes, not the last one's.
+    Plotly.newPlot(this.plot, themed(data, style), themed(full, style), CONFIG);
+  }
+}
+
+const cards = [...document.querySelectorAll(".chart")].map(
+  (element) => new ChartCard(element, (name) => cards.forEach((card) => card.show(name))),
+);
+const drawAll = () => cards.forEach((card) => card.draw());
+darkScheme.addEventListener("change", drawAll);
+drawAll();

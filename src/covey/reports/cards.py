@@ -1,0 +1,109 @@
+"""The HTML of each kind of card on the page. Every argument is plain text until it is escaped here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from covey.reports.bounded import Tally
+from covey.reports.escaping import html_text, script_json
+from covey.reports.figure import Chart
+from covey.reports.headline import Stat
+from covey.reports.history import History
+from covey.reports.units import format_count, format_seconds, format_share
+
+MAX_REASONS = 3
+
+_STATUS_MEANINGS = {
+    "accepted": "The server used the reply.",
+    "late": "The round closed without it.",
+    "lost": "The client dropped out.",
+    "failed": "The client raised an error.",
+    "rejected": "The reply was invalid.",
+}
+
+
+def stat_card(stat: Stat) -> str:
+    return (
+        f'<div class="stat"><dt>{html_text(stat.label)}</dt><dd class="value">{html_text(stat.value)}</dd>'
+        f"<dd>{html_text(stat.detail)}</dd></div>"
+    )
+
+
+def chart_card(chart: Chart) -> str:
+    views = [
+        {"name": name, "data": figure.data, "layout": figure.layout, "note": figure.note}
+        for name, figure in chart.views.items()
+    ]
+    body = (
+        f'<div class="plot" role="figure" aria-label="{html_text(chart.title)}"></div><p class="note"></p>'
+        f'<script type="application/json">{script_json(views)}</script>'
+    )
+    return _card(chart.title, chart.caption, body, "chart wide" if chart.wide else "chart")
+
+
+def outcomes_card(history: History) -> str:
+    total = history.statuses.total()
+    if not total:
+        return ""
+    rows = "".join(
+        f'<tr><th scope="row">{html_text(status.capitalize())}</th><td class="number">{count:,}</td>'
+        f'<td class="number quiet">{html_text(format_share(count / total))}</td>'
+        f'<td class="quiet">{_STATUS_MEANINGS.get(status, "")}{_reasons(history.reasons[status])}</td></tr>'
+        for status, count in history.statuses.most_common()
+    )
+    return _card(
+        "How tasks ended", "Every task of the run, with the reasons given.", f"<table>{rows}</table>"
+    )
+
+
+def notices_card(history: History) -> str:
+    notices = history.notices
+    if not notices.total:
+        return ""
+    items = "".join(
+        f"<li><span>{_repeated(message, count)}</span>"
+        f'<span class="quiet">at {html_text(format_seconds(notices.first_time[message]))}'
+        f" {history.clock} time</span></li>"
+        for message, count in notices.counts.items()
+    )
+    left_out = notices.total - notices.counts.total()
+    note = f'<p class="note">{format_count(left_out, "more notice")} in events.jsonl.</p>' if left_out else ""
+    return _card("Notices", "", f"<ul>{items}</ul>{note}", "notices")
+
+
+def settings_card(settings: Mapping[str, Any]) -> str:
+    if not settings:
+        return ""
+    rows = "".join(
+        f"<div><dt>{html_text(key)}</dt><dd{' class=quiet' if value is None else ''}>"
+        f"{html_text(_setting_text(value))}</dd></div>"
+        for key, value in settings.items()
+    )
+    return f'<article class="card wide"><dl class="settings">{rows}</dl></article>'
+
+
+def _card(title: str, caption: str, body: str, kind: str = "") -> str:
+    header = f"<header><h3>{html_text(title)}</h3><p>{html_text(caption)}</p></header>"
+    return f'<article class="card {kind}">{header}{body}</article>'
+
+
+def _reasons(reasons: Tally) -> str:
+    shown = reasons.counts.most_common(MAX_REASONS)
+    items = [_repeated(reason, count, limit=300) for reason, count in shown]
+    if others := reasons.total - sum(count for _, count in shown):
+        items.append(f'<span class="quiet">and {others:,} more in events.jsonl</span>')
+    return "".join(f'<p class="reason">{item}</p>' for item in items)
+
+
+def _repeated(text: str, count: int, limit: int = 2000) -> str:
+    return html_text(text, limit) + (f' <span class="count">×{count:,}</span>' if count > 1 else "")
+
+
+def _setting_text(value: object) -> str:
+    """A value much as it is written in config.toml."""
+    if value is None:
+        return "not set"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_setting_text(item) for item in value)}]"
+    return str(value)

@@ -1,0 +1,16 @@
+"""The charts of a run. Each is a function from a `History` to a `Chart`, or to None if it lacks the data."""
+
+from collections.abc import Callable
+
+from covey.reports.charts.clients import label_mix
+from covey.reports.charts.learning import accuracy, loss
+from covey.reports.charts.timing import time_spent, timeline
+from covey.reports.figure import Chart
+from covey.reports.history import History
+
+CHARTS: dict[str, list[Callable[[History], Chart | None]]] = {
+    "Learning": [accuracy, loss],
+    "Data": [label_mix],
+    "Time": [timeline, time_spent],
+}
+"""The page's sections, in order, with the charts of each."""

@@ -1,0 +1,61 @@
+"""What a chart function returns, and the helpers that every chart uses.
+
+Figures are plain Plotly dicts, because importing plotly takes longer than drawing a whole report.
+They hold no styling beyond their own: `assets/charts.js` adds fonts, grids and the light or dark theme.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from covey.reports.escaping import plotly_text
+
+Trace = dict[str, Any]
+
+MAX_TICK_CHARACTERS = 20
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Users' text goes into `data` and `layout` through `plotly_text`. `note` is plain text."""
+
+    data: list[Trace]
+    layout: dict[str, Any]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A card on the page. Several views get buttons, and charts with the same view names switch together."""
+
+    title: str
+    caption: str
+    views: dict[str, Figure]
+    wide: bool = False
+
+
+def colour(name: str) -> str:
+    """A colour from `assets/report.css`, which the page resolves for the current theme."""
+    return f"var(--{name})"
+
+
+def axis(title: str, **options: Any) -> dict[str, Any]:
+    return {"title": {"text": title}, **options}
+
+
+def compact(value: float) -> float:
+    """Six significant digits: more than a screen shows, in a third of the characters."""
+    return float(f"{value:.6g}")
+
+
+def categories(names: Iterable[object]) -> list[str]:
+    """Labels for a category axis, told apart by zero-width spaces where Plotly would merge equal ones."""
+    # Plotly looks labels up in a JavaScript object, where these are taken from the start.
+    taken = Counter(["constructor", "toString", "valueOf", "__proto__"])
+    labels = []
+    for name in names:
+        label = plotly_text(name, MAX_TICK_CHARACTERS)
+        labels.append(label + "\u200b" * taken[label])
+        taken[label] += 1
+    return labels

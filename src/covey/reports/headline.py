@@ -1,0 +1,76 @@
+"""The few figures at the top of a report, from the summary or, until there is one, from the events."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from covey.reports.history import History, finite
+from covey.reports.units import MISSING, format_bytes, format_count, format_seconds
+
+_ENDINGS = {
+    "rounds": "Finished all rounds",
+    "max_seconds": "Stopped at the time limit",
+    "target_accuracy": "Reached the target accuracy",
+}
+
+
+class Stat(NamedTuple):
+    label: str
+    value: str
+    detail: str
+
+
+def run_title(history: History) -> str:
+    parts = [str(history.start[key]) for key in ("algorithm", "model") if history.start.get(key)]
+    return " · ".join(parts) or "Run"
+
+
+def run_size(history: History) -> str:
+    counts = {"client": history.start.get("clients"), "parameter": history.start.get("parameters")}
+    return " · ".join(format_count(count, noun) for noun, count in counts.items() if count)
+
+
+def run_state(summary: Mapping[str, Any] | None) -> str:
+    return "Unfinished" if summary is None else _ENDINGS.get(summary.get("stopped_by", ""), "Finished")
+
+
+def headline_stats(history: History, summary: Mapping[str, Any] | None) -> list[Stat]:
+    known = {key: value for key, value in (summary or {}).items() if finite(value) is not None}
+    up, down = known.get("bytes_up", history.bytes_up), known.get("bytes_down", history.bytes_down)
+    rounds = known.get("rounds", history.rounds)
+    accepted = f"{history.statuses['accepted']:,} of {format_count(history.statuses.total(), 'task')}"
+    stats = [*_quality(history), Stat("Rounds", f"{rounds:,}", f"{accepted} accepted")]
+    if history.clock == "simulated":
+        simulated = format_seconds(known.get("simulated_seconds", history.time))
+        stats.append(Stat("Simulated time", simulated, "on the fleet's virtual clock"))
+    return [
+        *stats,
+        _wall_time(history, known),
+        Stat("Traffic", format_bytes(up + down), f"{format_bytes(up)} up, {format_bytes(down)} down"),
+    ]
+
+
+def _quality(history: History) -> list[Stat]:
+    """Accuracy and loss on the most telling data that the run measured, named for that data."""
+    for prefix, name in (("", "Test"), ("held_out_", "Held-out"), ("train_", "Training")):
+        accuracy, loss = history.curves[f"{prefix}accuracy"], history.curves[f"{prefix}loss"]
+        stats = []
+        if best := accuracy.highest:
+            value = MISSING if accuracy.latest is None else f"{accuracy.latest:.1%}"
+            stats.append(Stat(f"{name} accuracy", value, f"best {best.value:.1%}, in round {best.round:,}"))
+        if loss.latest is not None:
+            value = f"{loss.latest:#.3g}".rstrip(".")
+            stats.append(Stat(f"{name} loss", value, f"in round {loss.items()[-1].round:,}"))
+        elif loss.seen:
+            stats.append(Stat(f"{name} loss", MISSING, "no longer finite"))
+        if stats:
+            return stats
+    return [Stat("Model quality", MISSING, "not measured yet")]
+
+
+def _wall_time(history: History, known: Mapping[str, float]) -> Stat:
+    if "wall_seconds" in known:
+        pace = known.get("seconds_per_round")
+        detail = "real time taken" if pace is None else f"{format_seconds(pace)} a round"
+        return Stat("Wall time", format_seconds(known["wall_seconds"]), detail)
+    elapsed = history.round_wall_seconds if history.clock == "simulated" else history.time
+    return Stat("Wall time", format_seconds(elapsed), "in the rounds so far")
