@@ -54,5 +54,5 @@ def _divide(size: int, clients: int, alpha: float, random: np.random.Generator) 
     shares = np.exp(logs - logs.max())
     edges = np.cumsum((shares * (_RESOLUTION / shares.sum())).astype(np.int64))
     # A random offset rounds without bias; plain floors would hand each remainder to the last client.
-    cuts = (edges * size + random.integers(edges[-1])) // edges[-1]
+    cuts: Array = (edges * size + random.integers(edges[-1])) // edges[-1]
     return np.diff(cuts, prepend=0)

@@ -129,7 +129,8 @@ def _speed_tied(ordered: Array, rates: Array, tiers: int, random: np.random.Gene
     tier_of[np.argsort(-rates, kind="stable")] = np.repeat(np.arange(tiers), even_sizes(clients, tiers))
     sizes = pools.sizes[tier_of] // 2
     halves = [
-        random.choice(pools[tier], size, replace=False) for tier, size in zip(tier_of, sizes, strict=True)
+        random.choice(pools[tier], size, replace=False)
+        for tier, size in zip(tier_of.tolist(), sizes, strict=True)
     ]
     return Groups.cut(np.concatenate(halves), sizes)
 

@@ -51,7 +51,9 @@ def _read_built_in(name: str, label: str | None) -> RawData:
             return read_path(local, label)
     entry, cached = BUILT_IN[name], cache_folder() / name
     # Files put there by hand may be in any usual form; a missing or damaged download is fetched again.
-    with suppress(InputError):
-        return read_path(cached, label)
+    is_partial = len({os.path.exists(cached / file) for file in entry.checksums}) > 1
+    if not is_partial:
+        with suppress(InputError):
+            return read_path(cached, label)
     download(name, entry, cached)
     return read_path(cached, label)

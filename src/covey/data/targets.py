@@ -40,7 +40,8 @@ def checked_targets(
     has_floats = any(part.y.dtype.kind == "f" for part in parts)
     if first.ndim == 2:
         if all(_is_one_hot(part.y) for part in parts):
-            numbered = _numbered([replace(part, y=part.y.argmax(axis=1)) for part in parts])
+            classes = tuple(str(number) for number in range(first.shape[1]))
+            numbered = _numbered([replace(part, y=part.y.argmax(axis=1), classes=classes) for part in parts])
             return _noting(numbered, f"The one-hot targets were read as classes; {_AS_REGRESSION}.")
         if not has_floats:
             raise InputError(

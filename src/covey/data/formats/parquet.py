@@ -52,7 +52,7 @@ def _image_column(path: Path, schema: Any) -> str:
     if len(found) != 1:
         raise InputError(
             f"{path} needs exactly one column of encoded images, and has {len(found)} among "
-            f"{listed(schema.names, limit=12)}. Keep one such column, or save the inputs as x in an .npz file."
+            f"{listed(schema.names, limit=12)}. Keep one such column, or save the data as an .npz file."
         )
     return found[0]
 
