@@ -28,3 +28,8 @@ def describe(error: BaseException) -> str:
     """One line for an exception from someone else's code."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def require(holds: object, message: str) -> None:
+    if not holds:
+        raise InputError(message)

@@ -1,0 +1,17 @@
+"""Named algorithms. Each is a recipe: a function from the local work and the cohort size to a plan.
+
+A recipe's further keyword arguments are its settings.
+"""
+
+from collections.abc import Callable, Mapping
+
+from covey.algorithms.asynchronous import fedasync, fedbuff
+from covey.algorithms.averaging import fedadagrad, fedadam, fedavg, fedavgm, fedprox, fedyogi
+from covey.core.plan import Plan
+
+Recipe = Callable[..., Plan]
+
+_RECIPES: tuple[Recipe, ...] = (fedavg, fedprox, fedavgm, fedadam, fedyogi, fedadagrad, fedasync, fedbuff)
+ALGORITHMS: Mapping[str, Recipe] = {recipe.__name__.replace("_", "-"): recipe for recipe in _RECIPES}
+
+__all__ = ["fedadagrad", "fedadam", "fedasync", "fedavg", "fedavgm", "fedbuff", "fedprox", "fedyogi"]

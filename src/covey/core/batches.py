@@ -1,0 +1,70 @@
+"""Turns a client's examples into batches, in the same way for every tensor library."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from covey.core.examples import Array, Examples
+from covey.core.local import Local
+
+Batch = tuple[Array, Array]
+
+
+def batch_sizes(examples: int, local: Local, needs_pairs: bool) -> list[int]:
+    """The size of each step's batch. Steps cycle through epochs, and each epoch keeps its short batch."""
+    full, rest = divmod(examples, local.batch_size)
+    epoch = [local.batch_size] * full
+    if rest == 1 and needs_pairs and epoch:
+        epoch[-1] += 1
+    elif rest:
+        epoch.append(rest)
+    if local.steps is None:
+        return epoch * local.epochs
+    return list(itertools.islice(itertools.cycle(epoch), local.steps))
+
+
+def training_batches(
+    examples: Examples, sizes: list[int], local: Local, rng: np.random.Generator
+) -> Iterator[Batch]:
+    # A stream of its own, so that switching augmentation on leaves the order of examples alone.
+    augmenting = rng.spawn(1)[0] if local.crop or local.flip else None
+    order = np.empty(0, np.int64)
+    for size in sizes:
+        if not order.size:
+            order = rng.permutation(len(examples))
+        x, y = examples.take(order[:size])
+        order = order[size:]
+        yield prepare(augment(x, local, augmenting) if augmenting else x, local), y
+
+
+def plain_batches(examples: Examples, size: int, local: Local) -> Iterator[Batch]:
+    """Every example once, in order and without augmentation."""
+    for start in range(0, len(examples), size):
+        x, y = examples.take(slice(start, start + size))
+        yield prepare(x, local), y
+
+
+def prepare(x: Array, local: Local) -> Array:
+    """Scales 8-bit inputs to [0, 1], then normalises along the axis after the batch's."""
+    if x.dtype == np.uint8:
+        x = np.divide(x, np.float32(255), dtype=np.float32)
+    if local.mean or local.std:
+        shape, dtype = (-1, *[1] * (x.ndim - 2)), np.result_type(x.dtype, np.float32)
+        mean, std = np.array(local.mean or 0, dtype), np.array(local.std or 1, dtype)
+        x = (x - mean.reshape(shape)) / std.reshape(shape)
+    return x
+
+
+def augment(x: Array, local: Local, rng: np.random.Generator) -> Array:
+    """A random crop and a horizontal flip for each image, whose last two axes are height and width."""
+    count, size = len(x), x.shape[-2:]
+    if local.crop:
+        padded = np.pad(x, [(0, 0)] * (x.ndim - 2) + [(local.crop, local.crop)] * 2)
+        windows = np.lib.stride_tricks.sliding_window_view(padded, size, axis=(-2, -1))  # type: ignore[call-overload]
+        top, left = rng.integers(0, 2 * local.crop + 1, (2, count))
+        x = np.moveaxis(windows, (-4, -3), (1, 2))[np.arange(count), top, left]
+    if local.flip:
+        flipped = rng.random(count) < 0.5
+        x = np.where(flipped.reshape(-1, *[1] * (x.ndim - 1)), x[..., ::-1], x)
+    return x

@@ -1,0 +1,51 @@
+"""The accepted replies since the last step."""
+
+from typing import Any
+
+from covey.core.events import Ticket
+from covey.core.intake import Intake
+from covey.core.messages import Reply
+from covey.core.tally import Tally, Update
+
+
+class Buffer:
+    """A tally, and the replies that wait for their turn to join it.
+
+    Floating-point sums depend on their order. In a synchronous round, a reply is therefore held, still
+    encoded, until every earlier task is settled.
+    """
+
+    def __init__(self, intake: Intake) -> None:
+        self._intake = intake
+        self.tasks: list[int] = []
+        self.tally = Tally()
+        self.held: dict[int, Tally | tuple[Ticket, Reply]] = {}
+
+    def release(self, before: float) -> None:
+        """Folds what is held for tasks numbered below `before`."""
+        for task in sorted(task for task in self.held if task < before):
+            held = self.held.pop(task)
+            if isinstance(held, Tally):
+                self.tally.absorb(held)
+            else:
+                update = self._intake.admit(*held, staleness=0)
+                assert isinstance(update, Update), "it was checked on arrival"
+                self._intake.fold(self.tally, update)
+
+    def snapshot(self) -> dict[str, Any]:
+        held = [
+            {"task": task, "tally": held.snapshot()}
+            if isinstance(held, Tally)
+            else {"task": task, "ticket": vars(held[0]), "reply": vars(held[1])}
+            for task, held in self.held.items()
+        ]
+        return {"tasks": self.tasks, "tally": self.tally.snapshot(), "held": held}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.tasks, self.tally = list(saved["tasks"]), Tally.restore(saved["tally"])
+        self.held = {
+            held["task"]: Tally.restore(held["tally"])
+            if "tally" in held
+            else (Ticket(**held["ticket"]), Reply(**held["reply"]))
+            for held in saved["held"]
+        }

@@ -1,0 +1,113 @@
+"""What a driver tells the server, and what the server asks of it in return."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from covey.core.messages import Reply
+from covey.core.slots.view import Selection
+from covey.core.tally import Tally
+
+
+@dataclass(frozen=True, eq=False)
+class Ticket:
+    """The server's own record of a task that is out. Replies are read by it, never by what they claim."""
+
+    task: int
+    client: int
+    turn: int  # how many tasks this client had before
+    examples: int
+    version: int  # of the model that the client starts from
+    round: int  # counted from 1
+    last_accepted: int
+    lr: float
+    issued: float
+    selection: Selection
+
+
+class Status(StrEnum):
+    ACCEPTED = "accepted"
+    REJECTED = "rejected"  # the reply was invalid
+    FAILED = "failed"  # the client raised an error
+    LOST = "lost"  # the client dropped out
+    LATE = "late"  # its deadline passed, or its round closed without it
+
+
+@dataclass(frozen=True)
+class Woken:
+    """Time to start tasks and check deadlines. `reachable` tells which clients can be given one."""
+
+    reachable: Callable[[int], bool] = lambda client: True
+
+
+@dataclass(frozen=True)
+class Replied:
+    reply: Reply
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """No usable reply will come."""
+
+    task: int
+    status: Status
+    reason: str
+    diverged: bool = False
+
+
+@dataclass(frozen=True)
+class Summed:
+    """The valid replies of one block, which were checked and added up elsewhere by an `Intake`."""
+
+    tasks: tuple[int, ...]
+    tally: Tally
+
+
+Event = Woken | Replied | Dropped | Summed
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Send these tasks, which form one block. `Server.task` gives each message."""
+
+    tickets: tuple[Ticket, ...]
+
+
+@dataclass(frozen=True)
+class Settled:
+    """The task is over, and its client is free."""
+
+    ticket: Ticket
+    status: Status
+    reason: str = ""
+    staleness: int | None = None
+
+
+@dataclass(frozen=True)
+class Stepped:
+    tasks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RoundEnded:
+    round: int
+
+
+@dataclass(frozen=True)
+class Wake:
+    """Send `Woken` at this time, after the replies that arrive then. None means before any other event."""
+
+    at: float | None
+
+
+@dataclass(frozen=True)
+class Starved:
+    """There is work and nobody to take it. Send `Woken` when that may have changed."""
+
+
+@dataclass(frozen=True)
+class Halt:
+    reason: str
+
+
+Action = Dispatch | Settled | Stepped | RoundEnded | Wake | Starved | Halt

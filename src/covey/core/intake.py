@@ -1,0 +1,81 @@
+"""A reply's way in: decode > validate > lift > add to the tally. It runs at the server or in a worker."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey.core import messages
+from covey.core.events import Dropped, Status, Ticket
+from covey.core.messages import InvalidMessage, NotFinite, Reply
+from covey.core.packing import RAW, require_finite, unpack
+from covey.core.plan import Plan
+from covey.core.regions import Patches
+from covey.core.schema import Role, Schema, Tensors
+from covey.core.slots.codec import Codec
+from covey.core.slots.merge import Models
+from covey.core.slots.rule import Reduction
+from covey.core.tally import Sum, Tally, Update
+
+
+@dataclass(frozen=True)
+class Intake:
+    plan: Plan
+    schema: Schema
+    population_weight: float  # of all clients together
+
+    def admit(self, ticket: Ticket, reply: Reply, staleness: int) -> Update | Dropped:
+        try:
+            with np.errstate(all="ignore"):
+                return self._read(ticket, reply, staleness)
+        except InvalidMessage as problem:
+            return Dropped(ticket.task, Status.REJECTED, str(problem), isinstance(problem, NotFinite))
+
+    def fold(self, tally: Tally, update: Update, models: Models | None = None) -> None:
+        schema, weight = self.schema, update.weight
+        trust = self.plan.merge.trust(update.staleness)
+        # An overflow shows as a model that is not finite, which the step checks.
+        with np.errstate(all="ignore"):
+            self.plan.merge.add(tally, schema, update, models)
+            counters = {name: update.buffers[name].values for name in schema.names(Role.COUNTER)}
+            statistics = {name: patch for name, patch in update.buffers.items() if name not in counters}
+            tally.raise_counters(counters)
+            tally.statistics.add(schema, statistics, weight * trust, weight * trust)
+            tally.count(weight=weight, trust=weight * trust)
+            for name, side in self.plan.side_data(schema).items():
+                factor = {
+                    Reduction.COHORT_MEAN: weight,
+                    Reduction.POPULATION_MEAN: weight / self.population_weight,
+                    Reduction.SUM: 1.0,
+                }[side.reduction]
+                counted = weight if side.reduction is Reduction.COHORT_MEAN else 0.0
+                tally.side.setdefault(name, Sum()).add(schema, update.side[name], factor, counted)
+
+    def reduced(self, tally: Tally, rule: str) -> Tensors:
+        side = tally.side.get(rule, Sum())
+        return side.into_mean() if side.weights else side.values
+
+    def _read(self, ticket: Ticket, reply: Reply, staleness: int) -> Update:
+        plan, schema, sides = self.plan, self.schema, self.plan.side_data(self.schema)
+        if reply.examples != ticket.examples:
+            raise InvalidMessage(f"it claims {reply.examples} examples, and the client has {ticket.examples}")
+        if reply.steps < 1:
+            raise InvalidMessage(f"it claims {reply.steps} steps")
+        if not math.isfinite(reply.loss):
+            raise NotFinite("the loss is NaN or infinite")
+        if unknown := set(reply.fields) - {messages.CHANGE, messages.BUFFERS, messages.BATCHES, *sides}:
+            raise InvalidMessage(f"it has the unknown field {min(unknown)!r}")
+        projection = plan.view.projection(schema, ticket.selection)
+
+        def read(codec: Codec, field: str, names: tuple[str, ...]) -> Patches:
+            tensors = unpack(codec, projection, reply.fields, field, names)
+            return projection.lift_all(require_finite(field, tensors))
+
+        return Update(
+            reply=reply,
+            weight=float(ticket.examples) if plan.weighting == "examples" else 1.0,
+            staleness=staleness,
+            change=read(plan.uplink, messages.CHANGE, schema.trainable),
+            buffers=read(RAW, messages.BUFFERS, schema.buffers),
+            side={name: read(plan.uplink, name, side.tensors) for name, side in sides.items()},
+        )

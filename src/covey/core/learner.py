@@ -1,0 +1,85 @@
+"""What the core asks of a tensor library. Changes to training are data, so each library needs one loop."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from covey.core.batches import Batch
+from covey.core.examples import Array
+from covey.core.local import Local
+from covey.core.schema import Shape, Tensors
+
+OptimizerState = dict[str, Tensors]  # by slot, such as "momentum", then by tensor name
+
+OPERATIONS_PER_MULTIPLY_ADD = 6  # two for the forward pass and four for the backward pass
+
+
+@dataclass
+class Adjustments:
+    """Terms that rules add to each step's gradient: shift + pull * (weights - anchor)."""
+
+    anchor: Tensors
+    pull: float = 0.0
+    shift: Tensors = field(default_factory=dict)
+
+    def add_shift(self, shift: Tensors) -> None:
+        for name, values in shift.items():
+            self.shift[name] = self.shift[name] + values if name in self.shift else values
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Steps to take from `weights`, which may be narrower than the full model and must not be written to."""
+
+    weights: Tensors
+    batches: Iterable[Batch]
+    local: Local
+    lr: float
+    seed: int  # for the library's own randomness, such as dropout
+    adjustments: Adjustments
+    optimizer_state: OptimizerState = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The arrays may be the learner's own memory, valid only until its next call."""
+
+    weights: Tensors
+    losses: Array  # each batch's mean
+    correct: Array  # each batch's count, NaN without classes
+    optimizer_state: OptimizerState = field(default_factory=dict)  # only under `keep_optimizer`
+
+
+@dataclass(frozen=True)
+class Score:
+    """Sums over examples, so that scores add up to exact per-example means."""
+
+    examples: int = 0
+    loss_sum: float = 0.0
+    correct: float = 0.0  # NaN without classes
+
+    def __add__(self, other: "Score") -> "Score":
+        return Score(
+            self.examples + other.examples, self.loss_sum + other.loss_sum, self.correct + other.correct
+        )
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.examples if self.examples else math.nan
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / self.examples if self.examples else math.nan
+
+
+class Learner(Protocol):
+    """Holds a model's code and its frozen tensors. Results never depend on earlier calls."""
+
+    def train(self, lesson: Lesson) -> Trained: ...
+
+    def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score: ...
+
+    def multiply_adds(self, shapes: Mapping[str, Shape]) -> float:
+        """Per example in a forward pass of the model whose trainable tensors have these shapes."""
+        ...

@@ -1,0 +1,48 @@
+"""The two messages. They hold numbers and arrays only: nothing names a class, a module or a path."""
+
+from dataclasses import dataclass, field
+
+from covey.core.examples import Array
+
+Payload = tuple[Array, ...]  # one tensor as a codec wrote it
+Fields = dict[str, dict[str, Payload]]
+
+# A rule's side data goes under the rule's name, beside these.
+WEIGHTS = "weights"
+CHANGE = "change"
+BUFFERS = "buffers"
+FROZEN = "frozen"
+SELECTION = "selection"
+BATCHES = "batches"
+RESERVED = (WEIGHTS, CHANGE, BUFFERS, FROZEN, SELECTION, BATCHES)
+
+NO_TASK = -1
+
+
+class InvalidMessage(Exception):
+    """A message that must not be used. Its text says why."""
+
+
+class NotFinite(InvalidMessage):
+    """The sender's training diverged."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    id: int
+    round: int
+    last_accepted: int  # the task whose state the client must continue from, or NO_TASK
+    seed: int
+    lr: float
+    fields: Fields = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    task: int
+    examples: int  # how many the client holds
+    steps: int
+    operations: float
+    loss: float  # means over the examples trained on
+    accuracy: float  # NaN without classes
+    fields: Fields = field(default_factory=dict)

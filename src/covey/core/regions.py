@@ -1,0 +1,78 @@
+"""Which entries of a full tensor some values belong to. Coverage is always explicit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey.core.examples import Array
+from covey.core.schema import Shape
+
+_CACHED_VALUES = 1 << 16
+
+
+class Region:
+    """The whole tensor. Subclasses cover a part of it."""
+
+    def take(self, full: Array) -> Array:
+        return full
+
+    def add(self, full: Array, values: Array, factor: float) -> None:
+        """full[region] += factor * values"""
+        flat, addend = full.reshape(-1), values.reshape(-1)
+        # In pieces, so that the product never leaves the cache.
+        for start in range(0, flat.size, _CACHED_VALUES):
+            piece = slice(start, start + _CACHED_VALUES)
+            flat[piece] += factor * addend[piece]
+
+    def replaced(self, full: Array | None, values: Array, shape: Shape) -> Array:
+        """A tensor like `full` (None for zeros) with `values` in this region. `full` is left as it is."""
+        return values
+
+    def coverage(self, shape: Shape) -> Array:
+        """1 where covered and 0 elsewhere, in a shape that broadcasts to `shape`."""
+        return np.ones(())
+
+
+WHOLE = Region()
+
+
+@dataclass(frozen=True, eq=False)
+class Grid(Region):
+    """The entries whose index on each listed axis is among the given ones, which are distinct."""
+
+    kept: dict[int, Array]
+
+    def take(self, full: Array) -> Array:
+        for axis, indices in self.kept.items():
+            full = full.take(indices, axis)
+        return full
+
+    def add(self, full: Array, values: Array, factor: float) -> None:
+        full[self._index(full.shape)] += factor * values
+
+    def replaced(self, full: Array | None, values: Array, shape: Shape) -> Array:
+        result = np.zeros(shape, values.dtype) if full is None else np.array(full)
+        result[self._index(shape)] = values
+        return result
+
+    def coverage(self, shape: Shape) -> Array:
+        covered = np.ones([1] * len(shape))
+        for axis, indices in self.kept.items():
+            line = np.zeros(shape[axis])
+            line[indices] = 1
+            covered = covered * line.reshape([-1 if other == axis else 1 for other in range(len(shape))])
+        return covered
+
+    def _index(self, shape: Shape) -> tuple[Array | slice, ...]:
+        first, last = min(self.kept), max(self.kept)
+        lines = [self.kept.get(axis, np.arange(shape[axis])) for axis in range(first, last + 1)]
+        return (*[slice(None)] * first, *np.ix_(*lines))
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    values: Array
+    region: Region = WHOLE
+
+
+Patches = dict[str, Patch]

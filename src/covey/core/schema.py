@@ -1,0 +1,80 @@
+"""What a model consists of: named tensors, each with a shape, a type and a role."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from covey.core.examples import Array
+
+Tensors = dict[str, Array]
+Shape = tuple[int, ...]
+
+
+class Role(StrEnum):
+    TRAINABLE = "trainable"
+    FROZEN = "frozen"  # never changes, and travels only in a client's first download
+    STATISTIC = "statistic"  # averaged, never optimised, never sent through a lossy codec
+    COUNTER = "counter"  # an integer; the server keeps the largest
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: Shape
+    dtype: np.dtype[Any]
+    role: Role = Role.TRAINABLE
+    aliases: tuple[str, ...] = ()  # further names of a tied tensor
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def working_dtype(self) -> np.dtype[Any]:
+        """The type for arithmetic. Sixteen bits would round a small averaged change away."""
+        changes = self.role in (Role.TRAINABLE, Role.STATISTIC)
+        return np.dtype(np.float32) if changes and self.dtype.itemsize < 4 else self.dtype
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A model's tensors by name. A tied tensor appears once."""
+
+    tensors: Mapping[str, TensorSpec]
+    needs_pairs: bool = False  # whether a training batch of one example fails, as under BatchNorm1d
+
+    def __getitem__(self, name: str) -> TensorSpec:
+        return self.tensors[name]
+
+    def names(self, *roles: Role) -> tuple[str, ...]:
+        return tuple(name for name, spec in self.tensors.items() if spec.role in roles)
+
+    @property
+    def trainable(self) -> tuple[str, ...]:
+        return self.names(Role.TRAINABLE)
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return self.names(Role.STATISTIC, Role.COUNTER)
+
+    @property
+    def parameters(self) -> int:
+        return sum(self[name].size for name in self.trainable)
+
+    def zeros(self, name: str) -> Array:
+        return np.zeros(self[name].shape, self[name].working_dtype)
+
+    def as_stored(self, tensors: Tensors) -> Tensors:
+        """The tensors in the model's own types."""
+        return {name: np.asarray(values, self[name].dtype) for name, values in tensors.items()}
+
+    def as_working(self, tensors: Tensors) -> Tensors:
+        return {name: np.asarray(values, self[name].working_dtype) for name, values in tensors.items()}

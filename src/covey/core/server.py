@@ -1,0 +1,234 @@
+"""The one server: a state machine that interprets any plan.
+
+Invariants:
+
+1. It does no I/O and has no clock or random state. The same events give the same actions and the same
+   bits, and `snapshot` is all there is to a checkpoint.
+2. Every task that is out has one ticket, and a client has at most one. An event about a task without a
+   ticket is ignored, so a repeated or late reply changes nothing.
+3. A reply is read with its ticket's selection and base version. Staleness counts from the download.
+4. An invalid reply touches neither the model nor any rule's state.
+5. A task names its client's last accepted task, which is how the client learns what state to keep.
+6. A synchronous round gives the same bits in whatever order its replies arrive.
+7. Tasks start only on `Woken`, so a driver can stop after any round with nothing half sent.
+"""
+
+import math
+from typing import Any
+
+from covey.core import seeds
+from covey.core.buffer import Buffer
+from covey.core.events import (
+    Action,
+    Dispatch,
+    Dropped,
+    Event,
+    Halt,
+    Replied,
+    RoundEnded,
+    Settled,
+    Starved,
+    Status,
+    Stepped,
+    Summed,
+    Ticket,
+    Wake,
+    Woken,
+)
+from covey.core.examples import Array
+from covey.core.intake import Intake
+from covey.core.messages import NotFinite, Reply, Task
+from covey.core.outlet import Outlet, Published
+from covey.core.patience import Patience, lower_the_rate
+from covey.core.plan import Plan
+from covey.core.roster import Roster
+from covey.core.schema import Role, Schema, Tensors
+from covey.core.slots.merge import Models
+from covey.core.slots.view import Occasion
+from covey.core.step import Global, first_version, next_version
+
+_COUNTS = ("version", "rounds", "accepted", "issued", "draws")
+
+
+class Server:
+    """`examples` is each client's number of examples. Send `Woken` to begin."""
+
+    def __init__(
+        self, plan: Plan, schema: Schema, weights: Tensors, examples: Array, seed: int, block_size: int = 1
+    ) -> None:
+        self.plan, self.schema, self.seed, self.block_size = plan, schema, seed, block_size
+        self.roster = Roster(examples)
+        population = self.roster.examples.sum() if plan.weighting == "examples" else len(self.roster.active)
+        self.intake = Intake(plan, schema, float(population))
+        self._frozen = {name: weights[name] for name in schema.names(Role.FROZEN)}
+        self._outlet = Outlet(plan, schema, self._frozen, seed)
+
+        self.state = first_version(plan, schema, weights)
+        self.version = self.rounds = self.accepted = self.issued = self.draws = 0
+        self.tickets: dict[int, Ticket] = {}  # in the order of their numbers
+        self.buffer = Buffer(self.intake)
+        self._published: dict[int, Published] = {}
+        self._patience = Patience()
+
+    @property
+    def weights(self) -> Tensors:
+        """The whole model, in its own types."""
+        return self.schema.as_stored(self.state.model) | self._frozen
+
+    def task(self, ticket: Ticket) -> Task:
+        return self._outlet.task(ticket, self._published[ticket.version])
+
+    def handle(self, event: Event, now: float) -> list[Action]:
+        match event:
+            case Woken():
+                expired = self._expire(now)
+                return self._advance(expired, now) if expired else self._dispatch(event, now)
+            case Replied(reply) if reply.task in self.tickets:
+                return self._advance(self._receive(reply), now)
+            case Dropped(task) if task in self.tickets:
+                return self._advance(self._drop(event), now)
+            case Summed(tasks, tally) if tasks and all(task in self.tickets for task in tasks):
+                self.buffer.held[min(tasks)] = tally
+                return self._advance([self._accept(self.tickets[task]) for task in tasks], now)
+        return []
+
+    def _dispatch(self, event: Woken, now: float) -> list[Action]:
+        schedule = self.plan.schedule
+        openings = schedule.openings(len(self.tickets), len(self.buffer.tasks))
+        if openings <= 0:
+            return []
+        busy = {ticket.client for ticket in self.tickets.values()}
+        rng = seeds.stream(self.seed, "cohort", self.draws)
+        clients = self.roster.draw(openings, lambda c: c not in busy and event.reachable(c), rng)
+        tickets = [self._issue(client, now) for client in clients]
+        actions: list[Action] = [
+            Dispatch(tuple(tickets[start : start + self.block_size]))
+            for start in range(0, len(tickets), self.block_size)
+        ]
+        if tickets:
+            self.draws += 1
+            if schedule.deadline is not None:
+                actions.append(Wake(now + schedule.deadline))
+        idle = len(self.roster.active) - len(self.tickets)
+        if idle and schedule.openings(len(self.tickets), len(self.buffer.tasks)) > 0:
+            actions.append(Starved())
+        return actions
+
+    def _issue(self, client: int, now: float) -> Ticket:
+        plan, roster, state = self.plan, self.roster, self.state
+        if self.version not in self._published:
+            sides = plan.side_data(self.schema)
+            sent = {rule: values for rule, values in state.rules.items() if sides[rule].sent_down}
+            self._published[self.version] = Published(state.model, sent)
+        turn = int(roster.turns[client])
+        occasion = Occasion(client, self.rounds, seeds.stream(self.seed, "view", client, turn), state.model)
+        ticket = self.tickets[self.issued] = Ticket(
+            task=self.issued,
+            client=client,
+            turn=turn,
+            examples=int(roster.examples[client]),
+            version=self.version,
+            round=self.rounds + 1,
+            last_accepted=int(roster.last_accepted[client]),
+            lr=plan.local.lr * plan.local.lr_schedule.factor(self.rounds),
+            issued=now,
+            selection=plan.view.select(self.schema, state.view, occasion),
+        )
+        self.issued += 1
+        roster.turns[client] += 1
+        return ticket
+
+    def _receive(self, reply: Reply) -> list[Action]:
+        ticket = self.tickets[reply.task]
+        update = self.intake.admit(ticket, reply, self.version - ticket.version)
+        if isinstance(update, Dropped):
+            return self._drop(update)
+        if self.plan.schedule.synchronous and ticket.task != next(iter(self.tickets)):
+            self.buffer.held[ticket.task] = (ticket, reply)
+        else:
+            models = Models(self._published[ticket.version].model, self.state.model)
+            self.intake.fold(self.buffer.tally, update, models if update.staleness else None)
+        return [self._accept(ticket)]
+
+    def _accept(self, ticket: Ticket) -> Action:
+        del self.tickets[ticket.task]
+        self.roster.last_accepted[ticket.client] = ticket.task
+        self.buffer.tasks.append(ticket.task)
+        self.accepted += 1
+        self._patience = Patience()
+        return Settled(ticket, Status.ACCEPTED, staleness=self.version - ticket.version)
+
+    def _drop(self, drop: Dropped) -> list[Action]:
+        ticket = self.tickets.pop(drop.task)
+        settled = Settled(ticket, drop.status, drop.reason)
+        reason = self._patience.note(ticket, drop, len(self.roster.active), self.plan.schedule.per_round)
+        return [settled, Halt(reason)] if reason else [settled]
+
+    def _expire(self, now: float) -> list[Action]:
+        deadline = self.plan.schedule.deadline
+        if deadline is None:
+            return []
+        late = [ticket.task for ticket in self.tickets.values() if ticket.issued + deadline <= now]
+        reason = f"the deadline of {deadline:g} s passed"
+        return [action for task in late for action in self._drop(Dropped(task, Status.LATE, reason))]
+
+    def _advance(self, actions: list[Action], now: float) -> list[Action]:
+        """Follows settled tasks with whatever they lead to: a step, the end of a round, new tasks."""
+        schedule = self.plan.schedule
+        self.buffer.release(before=next(iter(self.tickets), math.inf))
+        stepping = schedule.ready(len(self.tickets), len(self.buffer.tasks))
+        if stepping:
+            actions += self._step()
+        if schedule.synchronous:
+            ended = stepping
+        else:
+            ended = self.accepted >= (self.rounds + 1) * schedule.per_round
+        if ended:
+            self.rounds += 1
+            actions.append(RoundEnded(self.rounds))
+        if schedule.openings(len(self.tickets), len(self.buffer.tasks)) > 0:
+            # After a step there is a new model to send. Otherwise, replies that arrive at this very
+            # moment may yet complete one, and are worth waiting for.
+            actions.append(Wake(None if stepping else now))
+        return actions
+
+    def _step(self) -> list[Action]:
+        actions: list[Action] = []
+        if self.plan.schedule.synchronous:
+            actions += [Settled(t, Status.LATE, "the round had enough replies") for t in self.tickets.values()]
+            self.tickets.clear()
+        buffer, self.buffer = self.buffer, Buffer(self.intake)
+        buffer.release(before=math.inf)
+        try:
+            self.state = next_version(self.intake, self.state, buffer.tally)
+        except NotFinite as problem:
+            return [Halt(f"Training diverged: {problem}. {lower_the_rate(self.plan.local.lr)}")]
+        self.version += 1
+        in_use = {ticket.version for ticket in self.tickets.values()}
+        self._published = {version: kept for version, kept in self._published.items() if version in in_use}
+        return [*actions, Stepped(tuple(buffer.tasks))]
+
+    def snapshot(self) -> dict[str, Any]:
+        """Plain data that shares memory with the server, to be saved before the next event."""
+        return {
+            **{count: getattr(self, count) for count in _COUNTS},
+            "block_size": self.block_size,
+            "state": vars(self.state),
+            "published": {str(version): vars(kept) for version, kept in self._published.items()},
+            "tickets": [vars(ticket) for ticket in self.tickets.values()],
+            "buffer": self.buffer.snapshot(),
+            "roster": self.roster.snapshot(),
+            "patience": vars(self._patience),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Continues from a snapshot. The server must be new, and built with the same arguments."""
+        for count in _COUNTS:
+            setattr(self, count, saved[count])
+        self.block_size = saved["block_size"]
+        self.state = Global(**saved["state"])
+        self._published = {int(version): Published(**kept) for version, kept in saved["published"].items()}
+        self.tickets = {ticket["task"]: Ticket(**ticket) for ticket in saved["tickets"]}
+        self.buffer.restore(saved["buffer"])
+        self.roster.restore(saved["roster"])
+        self._patience = Patience(**saved["patience"])

@@ -1,0 +1,65 @@
+"""The server's step, as a function from one version of the global state to the next."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey.core.intake import Intake
+from covey.core.packing import require_finite
+from covey.core.plan import Plan
+from covey.core.schema import Role, Schema, Tensors
+from covey.core.tally import Tally
+
+
+@dataclass(frozen=True)
+class Global:
+    """Its arrays are never written to, so tasks, workers and checkpoints can all share them."""
+
+    model: Tensors  # without the frozen tensors, in working types
+    rules: dict[str, Tensors]
+    optimizer: dict[str, Tensors]  # by tensor
+    view: Tensors
+
+
+def first_version(plan: Plan, schema: Schema, weights: Tensors) -> Global:
+    model = schema.as_working({name: weights[name] for name in schema.trainable + schema.buffers})
+    rules = {
+        rule: {name: schema.zeros(name) for name in side.tensors}
+        for rule, side in plan.side_data(schema).items()
+    }
+    return Global(model, rules, {}, plan.view.start(schema, model))
+
+
+def next_version(intake: Intake, old: Global, tally: Tally) -> Global:
+    """finish merge > rules absorb > optimizer > view adapts. Uses the tally up; may raise NotFinite."""
+    plan, model, optimizer = intake.plan, dict(old.model), {}
+    with np.errstate(all="ignore"):
+        direction = plan.merge.finish(tally)
+        rules = {
+            rule.name: rule.absorb(old.rules[rule.name], intake.reduced(tally, rule.name))
+            for rule in plan.rules
+            if rule.name in old.rules
+        }
+        for name, values in direction.items():
+            moved, optimizer[name] = plan.optimizer.move(values, old.optimizer.get(name, {}))
+            moved += old.model[name]
+            model[name] = np.asarray(moved)
+        model |= _statistics(intake.schema, old.model, tally)
+    for name, values in tally.counters.items():
+        model[name] = np.asarray(np.maximum(model[name], values))
+    require_finite("the next model", model)
+    return Global(model, rules, optimizer, plan.view.adapt(old.view, old.model, model))
+
+
+def _statistics(schema: Schema, old: Tensors, tally: Tally) -> Tensors:
+    """A convex blend of the old values and the replies' mean, so that a variance stays positive."""
+    share = tally.totals["trust"] / tally.totals["weight"]
+    if not share:
+        return {}
+    mean = tally.statistics.into_mean()
+    return {
+        name: np.where(
+            tally.statistics.weights[name] > 0, (1 - share) * old[name] + share * mean[name], old[name]
+        )
+        for name in schema.names(Role.STATISTIC)
+    }

@@ -1,0 +1,65 @@
+"""Merges beyond the plain mean, and discounts for stale replies."""
+
+from dataclasses import dataclass, replace
+
+from covey.core.regions import Patch
+from covey.core.schema import Schema
+from covey.core.slots.merge import Merge, Models, Staleness
+from covey.core.tally import Tally, Update
+from covey.errors import require
+
+
+@dataclass(frozen=True)
+class Polynomial(Staleness):
+    """s(τ) = (1 + τ)^−a (Xie et al., 2019)."""
+
+    a: float = 0.5
+
+    def __post_init__(self) -> None:
+        require(self.a >= 0, f"A staleness exponent must be 0 or more, not {self.a}.")
+
+    def __call__(self, steps: int) -> float:
+        return float((1 + steps) ** -self.a)
+
+
+@dataclass(frozen=True)
+class Hinge(Staleness):
+    """s(τ) = 1 up to τ = b, and 1 / (1 + a(τ − b)) beyond (Xie et al., 2019)."""
+
+    a: float = 10.0
+    b: float = 4.0
+
+    def __post_init__(self) -> None:
+        require(self.a >= 0 and self.b >= 0, f"A hinge needs values of 0 or more, not {self.a}, {self.b}.")
+
+    def __call__(self, steps: int) -> float:
+        return 1 / (1 + self.a * max(steps - self.b, 0))
+
+
+@dataclass(frozen=True)
+class Mix(Merge):
+    """Blends a client's model y into the current one: α·s(τ)·(y − x), on the weights that it held.
+
+    From FedAsync (Xie et al., 2019). Several replies in one step are averaged. y is the server's own copy
+    of the client's starting point plus the change, so that a lossy downlink's error is not blended in.
+    """
+
+    alpha: float = 0.5
+    staleness: Staleness = Staleness()
+
+    def __post_init__(self) -> None:
+        require(0 <= self.alpha <= 1, f"alpha must be between 0 and 1, not {self.alpha}.")
+
+    def add(self, tally: Tally, schema: Schema, update: Update, models: Models | None) -> None:
+        def toward(name: str, patch: Patch) -> Patch:
+            if models is None:
+                return patch
+            behind = patch.region.take(models.base[name]) - patch.region.take(models.current[name])
+            return replace(patch, values=behind + patch.values)
+
+        factor = update.weight * self.trust(update.staleness)
+        for name, patch in update.change.items():
+            tally.change.add(schema, {name: toward(name, patch)}, factor, update.weight)
+
+    def trust(self, staleness: int) -> float:
+        return self.alpha * self.staleness(staleness)

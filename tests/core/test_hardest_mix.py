@@ -1,0 +1,109 @@
+"""Buffered asynchrony, sub-models, control variates, 8-bit messages and lost replies, all at once.
+
+The three parts are written here against the slots alone, as a user's would be.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from toy import Federation, two_layer_problem, two_layers
+
+from covey.core.events import Status
+from covey.core.local import Local
+from covey.core.plan import Plan
+from covey.core.regions import Grid, Patch
+from covey.core.slots.codec import Codec, expect
+from covey.core.slots.rule import Reduction, Rule, SideData
+from covey.core.slots.view import Projection, View
+from covey.parts import Buffered, Mean, Mix, Polynomial, Rounds
+
+HIDDEN_AXIS = {"first": 0, "second": 1}
+
+
+@dataclass(frozen=True)
+class HiddenUnits(Projection):
+    kept: np.ndarray
+
+    def shape(self, name):
+        return self.project(name, self.schema.zeros(name)).shape
+
+    def project(self, name, full):
+        return full.take(self.kept, HIDDEN_AXIS[name])
+
+    def lift(self, name, values):
+        return Patch(values, Grid({HIDDEN_AXIS[name]: self.kept}))
+
+
+class SomeHiddenUnits(View):
+    def select(self, schema, state, occasion):
+        return {"kept": np.sort(occasion.rng.permutation(8)[:6])}
+
+    def projection(self, schema, selection):
+        return HiddenUnits(schema, selection["kept"])
+
+
+class Controls(Rule):
+    name = "controls"
+
+    def side_data(self, schema):
+        return SideData(schema.trainable, Reduction.POPULATION_MEAN, sent_down=True)
+
+    def adjust(self, briefing, adjustments):
+        adjustments.add_shift({name: c - briefing.memory[name] for name, c in briefing.received.items()})
+
+    def report(self, briefing, change):
+        return {name: -c - change[name] / (briefing.steps * briefing.lr) for name, c in briefing.received.items()}
+
+
+class EightBits(Codec):
+    def encode(self, values, dtype, seed):
+        scale = np.array(np.abs(values).max() / 127 or 1.0)
+        return np.round(values / scale).astype(np.int8), scale
+
+    def decode(self, payload, shape, dtype):
+        expect(payload, (shape, np.int8), ((), np.float64))
+        return payload[0] * payload[1]
+
+
+def federation(schedule, merge):
+    plan = Plan(
+        schedule,
+        Local(lr=0.03, batch_size=4),
+        view=SomeHiddenUnits(),
+        rules=[Controls()],
+        downlink=EightBits(),
+        uplink=EightBits(),
+        merge=merge,
+    )
+    weights, clients = two_layer_problem()
+    return Federation(plan, clients, weights, two_layers, seconds=[1, 2.3, 3, 4.1, 5, 8], lose=0.2)
+
+
+MIXES = [
+    (Buffered(4, buffer=3), Mean(Polynomial())),
+    (Buffered(4, deadline=6), Mix(0.5, Polynomial())),
+    (Rounds(3, over_select=0.5, deadline=6), Mean()),
+]
+
+
+@pytest.mark.parametrize(("schedule", "merge"), MIXES)
+def test_it_learns_and_the_controls_agree_after_every_event(schedule, merge):
+    run, errors = federation(schedule, merge), []
+    before = run.loss()
+    run.run(60, lambda run: errors.append(run.population_error("controls")))
+    assert max(errors) < 1e-13
+    assert run.loss() < before / 4
+    assert len(run.settled(Status.LOST)) > 10
+    assert np.abs(run.server.state.rules["controls"]["first"]).max() > 1e-4
+
+
+@pytest.mark.parametrize(("schedule", "merge"), MIXES)
+def test_a_server_rebuilt_from_its_snapshot_after_every_event_gives_the_same_bits(schedule, merge):
+    def rebuild(run):
+        snapshot, run.server = run.server.snapshot(), run.new_server()
+        run.server.restore(snapshot)
+
+    unbroken, broken = federation(schedule, merge).run(10), federation(schedule, merge).run(10, rebuild)
+    for name, values in unbroken.server.weights.items():
+        assert values.tobytes() == broken.server.weights[name].tobytes()
