@@ -35,7 +35,9 @@ class NumpyLearner:
         return Trained(weights, np.array(losses), np.full(len(losses), np.nan), kept)
 
     def evaluate(self, weights, batches, local):
-        scores = [Score(len(y), self.loss_and_gradient(weights, x, y)[0] * len(y), np.nan) for x, y in batches]
+        scores = [
+            Score(len(y), self.loss_and_gradient(weights, x, y)[0] * len(y), np.nan) for x, y in batches
+        ]
         return sum(scores, Score())
 
     def multiply_adds(self, shapes):
@@ -47,7 +49,9 @@ def quadratic(weights, x, y):
     w = np.concatenate(list(weights.values()))
     gradient = (x * (w - y)).mean(0)
     ends = np.cumsum([len(values) for values in weights.values()])
-    return (x / 2 * (w - y) ** 2).sum(1).mean(), dict(zip(weights, np.split(gradient, ends[:-1]), strict=True))
+    return (x / 2 * (w - y) ** 2).sum(1).mean(), dict(
+        zip(weights, np.split(gradient, ends[:-1]), strict=True)
+    )
 
 
 def quadratic_client(curvature, optimum, examples=1):
@@ -90,7 +94,9 @@ class Site:
 
 
 class Federation:
-    def __init__(self, plan, clients, weights=None, model=quadratic, seconds=None, lose=0, seed=0, schema=None):
+    def __init__(
+        self, plan, clients, weights=None, model=quadratic, seconds=None, lose=0, seed=0, schema=None
+    ):
         weights = weights or {"w": np.zeros(clients[0].y.shape[1])}
         self.plan, self.schema, self.learner = plan, schema or schema_of(weights), NumpyLearner(model)
         self.sites = [Site(examples) for examples in clients]

@@ -1,0 +1,47 @@
+"""Federated learning for slow, uneven, poorly connected clients."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from covey.errors import CoveyError, InputError, RunError
+
+if TYPE_CHECKING:
+    from covey import algorithms, parts
+    from covey.api import resume, run
+    from covey.api.result import Result
+    from covey.core.local import Local
+    from covey.core.plan import Plan
+
+__all__ = [
+    "CoveyError",
+    "InputError",
+    "Local",
+    "Plan",
+    "Result",
+    "RunError",
+    "algorithms",
+    "parts",
+    "resume",
+    "run",
+]
+
+# Loaded on first use, so that `import covey` and `covey --help` are instant.
+_HOMES = {
+    "run": "api",
+    "resume": "api",
+    "Result": "api.result",
+    "Local": "core.local",
+    "Plan": "core.plan",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("algorithms", "parts"):
+        return importlib.import_module(f"covey.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"covey.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'covey' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -53,7 +53,9 @@ class Controls(Rule):
         adjustments.add_shift({name: c - briefing.memory[name] for name, c in briefing.received.items()})
 
     def report(self, briefing, change):
-        return {name: -c - change[name] / (briefing.steps * briefing.lr) for name, c in briefing.received.items()}
+        return {
+            name: -c - change[name] / (briefing.steps * briefing.lr) for name, c in briefing.received.items()
+        }
 
 
 class EightBits(Codec):

@@ -61,7 +61,7 @@ def augment(x: Array, local: Local, rng: np.random.Generator) -> Array:
     count, size = len(x), x.shape[-2:]
     if local.crop:
         padded = np.pad(x, [(0, 0)] * (x.ndim - 2) + [(local.crop, local.crop)] * 2)
-        windows = np.lib.stride_tricks.sliding_window_view(padded, size, axis=(-2, -1))  # type: ignore[call-overload]
+        windows = np.lib.stride_tricks.sliding_window_view(padded, size, axis=(-2, -1))
         top, left = rng.integers(0, 2 * local.crop + 1, (2, count))
         x = np.moveaxis(windows, (-4, -3), (1, 2))[np.arange(count), top, left]
     if local.flip:

@@ -12,7 +12,7 @@ import numpy as np
 from covey.core import messages, seeds
 from covey.core.batches import batch_sizes, training_batches
 from covey.core.examples import Examples
-from covey.core.learner import OPERATIONS_PER_MULTIPLY_ADD, Adjustments, Learner, Lesson, Trained
+from covey.core.learner import OPERATIONS_PER_MULTIPLY_ADD, Adjustments, Costed, Learner, Lesson, Trained
 from covey.core.messages import Reply, Task
 from covey.core.packing import RAW, from_plain, pack, plain, present, unpack
 from covey.core.plan import Plan
@@ -101,9 +101,9 @@ def perform(
     return Finished(reply, edits)
 
 
-def training_operations(learner: Learner, projection: Projection, examples: int) -> float:
+def training_operations(model: Costed, projection: Projection, examples: int) -> float:
     shapes = {name: projection.shape(name) for name in projection.schema.trainable}
-    return OPERATIONS_PER_MULTIPLY_ADD * learner.multiply_adds(shapes) * examples
+    return OPERATIONS_PER_MULTIPLY_ADD * model.multiply_adds(shapes) * examples
 
 
 def edited(state: State, edits: Edits, schema: Schema) -> State:

@@ -73,13 +73,15 @@ class Score:
         return self.correct / self.examples if self.examples else math.nan
 
 
-class Learner(Protocol):
+class Costed(Protocol):
+    def multiply_adds(self, shapes: Mapping[str, Shape]) -> float:
+        """Per example in a forward pass of the model whose trainable tensors have these shapes."""
+        ...
+
+
+class Learner(Costed, Protocol):
     """Holds a model's code and its frozen tensors. Results never depend on earlier calls."""
 
     def train(self, lesson: Lesson) -> Trained: ...
 
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score: ...
-
-    def multiply_adds(self, shapes: Mapping[str, Shape]) -> float:
-        """Per example in a forward pass of the model whose trainable tensors have these shapes."""
-        ...

@@ -179,11 +179,8 @@ class Server:
         stepping = schedule.ready(len(self.tickets), len(self.buffer.tasks))
         if stepping:
             actions += self._step()
-        if schedule.synchronous:
-            ended = stepping
-        else:
-            ended = self.accepted >= (self.rounds + 1) * schedule.per_round
-        if ended:
+        enough_replies = self.accepted >= (self.rounds + 1) * schedule.per_round
+        if stepping if schedule.synchronous else enough_replies:
             self.rounds += 1
             actions.append(RoundEnded(self.rounds))
         if schedule.openings(len(self.tickets), len(self.buffer.tasks)) > 0:
@@ -195,7 +192,9 @@ class Server:
     def _step(self) -> list[Action]:
         actions: list[Action] = []
         if self.plan.schedule.synchronous:
-            actions += [Settled(t, Status.LATE, "the round had enough replies") for t in self.tickets.values()]
+            actions += [
+                Settled(t, Status.LATE, "the round had enough replies") for t in self.tickets.values()
+            ]
             self.tickets.clear()
         buffer, self.buffer = self.buffer, Buffer(self.intake)
         buffer.release(before=math.inf)

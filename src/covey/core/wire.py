@@ -93,7 +93,8 @@ def _decode(encoded: bytes) -> Task | Reply:
     if offset != len(encoded):
         raise InvalidMessage(f"the message has {len(encoded)} bytes, and its table describes {offset}")
     values: list[Any] = [*numbers, fields]
-    return kind(*values)
+    message: Task | Reply = kind(*values)
+    return message
 
 
 def _table(fields: Fields) -> bytes:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from covey.core.regions import Patch
 from covey.core.schema import Schema
-from covey.core.slots.merge import Merge, Models, Staleness
+from covey.core.slots.merge import CONSTANT, Merge, Models, Staleness
 from covey.core.tally import Tally, Update
 from covey.errors import require
 
@@ -45,7 +45,7 @@ class Mix(Merge):
     """
 
     alpha: float = 0.5
-    staleness: Staleness = Staleness()
+    staleness: Staleness = CONSTANT
 
     def __post_init__(self) -> None:
         require(0 <= self.alpha <= 1, f"alpha must be between 0 and 1, not {self.alpha}.")

@@ -16,6 +16,9 @@ class Staleness:
         return 1.0
 
 
+CONSTANT = Staleness()
+
+
 @dataclass(frozen=True)
 class Models:
     """The model that a reply started from, and the server's model now."""
@@ -48,7 +51,7 @@ class Mean(Merge):
     The divisor leaves the discounts out, so that a buffer of stale replies takes a shorter step.
     """
 
-    staleness: Staleness = Staleness()
+    staleness: Staleness = CONSTANT
 
     def add(self, tally: Tally, schema: Schema, update: Update, models: Models | None) -> None:
         tally.change.add(schema, update.change, update.weight * self.trust(update.staleness), update.weight)

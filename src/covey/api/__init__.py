@@ -1,0 +1,51 @@
+"""`run` and `resume`, which the command calls too."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from covey.api.launch import launch
+from covey.api.request import gather
+from covey.api.result import Result
+from covey.errors import InputError
+from covey.runs.configuration import read_settings, respelled
+from covey.runs.folder import RunFolder
+from covey.runs.identity import CHANGEABLE, LOCATIONS
+from covey.runs.settings import PLACEMENT
+
+PathLike = str | os.PathLike[str]
+
+
+def run(source: PathLike | None = None, /, *, progress: bool = True, **settings: Any) -> Result:
+    """Simulates a federation, and keeps it in the folder `out` (by default a new one under ./runs).
+
+    `source` is a TOML file or a preset, which the keywords override; `covey list settings` names them all.
+    Three can also be objects:
+
+    - `model`: a `torch.nn.Module`, which is copied and left as it is, or a function that returns one.
+    - `data`: an `(x, y)` pair of arrays, or a list or dictionary of pairs, one for each client. `test` is
+      then the server's pair.
+    - `algorithm`: a recipe or a `Plan`.
+    """
+    given = respelled(settings)
+    if source is None and given.keys() <= {"out", *PLACEMENT}:
+        source = "demo"
+    base = {} if source is None else read_settings(source)
+    from_file = base.pop("out", None)
+    out = given.pop("out", None) or from_file
+    folder = RunFolder(Path(str(out)).expanduser().absolute()) if out else None
+    return launch(gather(base, given), folder, resuming=False, progress=progress)
+
+
+def resume(folder: PathLike, /, *, progress: bool = True, **settings: Any) -> Result:
+    """Continues a stopped run, or extends a finished one, to the same bits as an unbroken run.
+
+    The keywords may change when it stops and where it runs. A run that was given objects needs them again.
+    """
+    found, given = RunFolder.existing(Path(folder)), respelled(settings)
+    if fixed := sorted(given.keys() - {*CHANGEABLE, *LOCATIONS, "algorithm", "test"}):
+        raise InputError(
+            f"{', '.join(fixed)} cannot be given on a resume, which can change only {', '.join(CHANGEABLE)}."
+        )
+    stored = read_settings(found.config)
+    return launch(gather(stored, given), found, resuming=True, progress=progress)

@@ -1,0 +1,134 @@
+"""Everything about a run that needs no tensor library: its fleet, data and plan, and resolved settings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covey.api.request import Request
+from covey.core.batches import Batch, prepare
+from covey.core.local import Local
+from covey.core.plan import Plan
+from covey.data import FederatedData, federate, from_arrays, load
+from covey.errors import InputError, require, unknown
+from covey.models import MODELS, describe_network
+from covey.runs.planning import build_plan, plan_settings
+from covey.runs.settings import Settings
+from covey.simulation.fleet import Fleet
+from covey.simulation.fleet_file import load_fleet
+
+_DEFAULT_ROUNDS = 20
+_ROUNDS_FOR_A_TARGET = 1000
+_TRIAL_EXAMPLES = 4
+_SMALLEST_CNN_IMAGE = 16
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Settings
+    plan: Plan
+    data: FederatedData
+    fleet: Fleet
+    model: Any  # as `ModelSource` takes it
+
+    def trial_batch(self) -> Batch:
+        examples = self.data.train(int(self.data.sizes.argmax()))
+        x, y = examples.take(np.arange(_TRIAL_EXAMPLES) % len(examples))
+        return prepare(x, self.plan.local), y
+
+
+def prepare_experiment(request: Request) -> Experiment:
+    settings = request.settings
+    fleet = load_fleet(
+        settings.fleet, jitter=settings.jitter, availability=settings.availability, failure=settings.failure
+    )
+    data = _data(request, fleet)
+    settings = settings.model_copy(update=_defaults(settings, data))
+    if isinstance(request.algorithm, Plan):
+        plan = request.algorithm
+    else:
+        plan = build_plan(settings, request.algorithm, data.clients)
+    _check(plan.local, settings, data)
+    require(
+        plan.schedule.per_round <= data.clients,
+        f"per_round is {plan.schedule.per_round}, and there are only {data.clients} clients. "
+        "Lower --per-round, or raise --clients.",
+    )
+    settings = settings.model_copy(update=plan_settings(plan))
+    settings, model = _model(settings, request.model, data)
+    return Experiment(settings, plan, data, fleet.for_clients(data.name, data.clients), model)
+
+
+def _data(request: Request, fleet: Fleet) -> FederatedData:
+    settings = request.settings
+    if request.data is None:
+        dataset = load(settings.data, label=settings.label, regression=settings.regression)
+    else:
+        dataset = from_arrays(request.data, request.test, regression=settings.regression)
+    return federate(
+        dataset,
+        clients=settings.clients,
+        partition=settings.partition,
+        seed=settings.seed,
+        holdout=settings.holdout,
+        speeds=lambda count: fleet.for_clients("client_{}".format, count).speeds(count),
+    )
+
+
+def _defaults(settings: Settings, data: FederatedData) -> dict[str, Any]:
+    shape = data.input_shape
+    images = len(shape) == 3 and min(shape[1:]) >= _SMALLEST_CNN_IMAGE
+    resolved = {
+        "clients": data.clients,
+        "partition": data.partition,
+        "model": settings.model or ("cnn" if images else "mlp"),
+        "loss": settings.loss or ("cross-entropy" if data.classes else "squared-error"),
+    }
+    if settings.rounds is None and settings.max_seconds is None:
+        resolved["rounds"] = _ROUNDS_FOR_A_TARGET if settings.target_accuracy else _DEFAULT_ROUNDS
+    if settings.normalize and not (settings.mean and settings.std):
+        mean, std = data.channel_statistics()
+        resolved |= {"mean": settings.mean or mean, "std": settings.std or std}
+    return resolved
+
+
+def _check(local: Local, settings: Settings, data: FederatedData) -> None:
+    shape = data.input_shape
+    if data.classes is None:
+        require(
+            local.loss != "cross-entropy",
+            "The targets are quantities, and cross-entropy needs classes. Use --set loss=squared-error.",
+        )
+        require(
+            settings.target_accuracy is None,
+            "The targets are quantities, so there is no accuracy to stop on. Drop target_accuracy.",
+        )
+    require(
+        len(shape) >= 2 or not (local.crop or local.flip),
+        f"crop and flip need images, and each example has shape {shape}. Drop them.",
+    )
+    for name, values in (("mean", local.mean), ("std", local.std)):
+        require(
+            len(values) in (0, 1, shape[0]),
+            f"{name} has {len(values)} values for {shape[0]} channels. Give one, or one for each channel.",
+        )
+
+
+def _model(settings: Settings, given: Any, data: FederatedData) -> tuple[Settings, Any]:
+    name = settings.model or ""
+    if given is not None or ":" in name:
+        require(
+            settings.norm is None and settings.stem is None,
+            "norm and stem apply to built-in models only. Drop them, and build your model as you want it.",
+        )
+        return settings, name if given is None else given
+    if name.endswith(".py"):
+        raise InputError(f"Name the function or class that builds the model, as in {name}:make_model.")
+    name = name.lower().replace("-", "").replace("_", "")
+    if name not in MODELS:
+        raise InputError(f"{unknown('model', name, MODELS)} For your own, write file.py:factory.")
+    network = describe_network(
+        name, data.input_shape, data.outputs, settings.norm, settings.norm_groups, settings.stem
+    )
+    defaults = {"norm": settings.norm or MODELS[name].norm, "stem": settings.stem or MODELS[name].stem}
+    return settings.model_copy(update={"model": name, **defaults}), network

@@ -1,0 +1,61 @@
+"""The figures that a run's summary is made from, gathered from its records."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+from covey.runs.log import Record
+from covey.simulation.evaluation import Evaluation
+
+_TIMED_ROUNDS = 1000  # the latest, so that checkpoints do not grow with the run
+
+
+@dataclass
+class Ledger:
+    evaluated_round: int = 0
+    scores: dict[str, Any] = field(default_factory=dict)  # of the last evaluation
+    best_accuracy: float = math.nan
+    tasks: dict[str, int] = field(default_factory=dict)
+    round_seconds: list[float] = field(default_factory=list)
+    wall_seconds: float = 0.0  # up to the last checkpoint
+    checkpoint_seconds: float = 0.0
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.scores.get("accuracy", math.nan))
+
+    def note_task(self, record: Record) -> None:
+        self.tasks[record["status"]] = self.tasks.get(record["status"], 0) + 1
+
+    def note_round(self, seconds: float, first: bool) -> None:
+        """The first round after a start includes warming up, and is kept only if there is no other."""
+        if first and self.round_seconds:
+            return
+        self.round_seconds = [*self.round_seconds[-_TIMED_ROUNDS:], seconds]
+
+    def note_evaluation(self, number: int, evaluation: Evaluation) -> Record:
+        """Gives the scores for the log."""
+        scores = {"loss": evaluation.test.loss, "accuracy": evaluation.test.accuracy}
+        if evaluation.clients:
+            scores |= {
+                "held_out_loss": evaluation.held_out.loss,
+                "held_out_accuracy": evaluation.held_out.accuracy,
+            }
+        headline = evaluation.headline
+        self.evaluated_round = number
+        self.scores = scores | {"loss": headline.loss, "accuracy": headline.accuracy}
+        if not self.best_accuracy >= headline.accuracy:
+            self.best_accuracy = headline.accuracy
+        return scores
+
+    def summary(self) -> dict[str, Any]:
+        steady = self.round_seconds[1:] or self.round_seconds
+        return {
+            **self.scores,
+            "best_accuracy": self.best_accuracy,
+            "wall_seconds": self.wall_seconds,
+            "seconds_per_round": statistics.median(steady) if steady else math.nan,
+            "checkpoint_wall_seconds": self.checkpoint_seconds,
+            "tasks": self.tasks,
+        }

@@ -1,0 +1,72 @@
+"""Shows a run's records as they happen: a bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from types import TracebackType
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from covey.reports import format_bytes, format_seconds
+from covey.runs.log import Record, finite
+from covey.runs.settings import Settings
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Display:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._score, self._printed = "", time.monotonic()
+        self._bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(bar_width=None),
+            TextColumn("{task.fields[status]}", markup=False),
+            TimeRemainingColumn(compact=True),
+            TextColumn("left"),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not sys.stdout.isatty(),
+        )
+        self._task = self._bar.add_task("starting", total=1, status="")
+
+    def __enter__(self) -> "Display":
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def say(self, line: str) -> None:
+        self._console.print("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
+
+    def show(self, record: Record) -> None:
+        if record["event"] == "notice":
+            self.say(f"Note: {record['message']}")
+        if record["event"] not in ("round", "evaluation"):
+            return
+        evaluated = record["event"] == "evaluation"
+        if evaluated:
+            self._score = _score(finite(record))
+        settings, traffic = self._settings, format_bytes(record["bytes_up"] + record["bytes_down"])
+        place = f"round {record['round']}" + (f"/{settings.rounds}" if settings.rounds else "")
+        status = f"{self._score}{format_seconds(record['time'])} simulated  {traffic}"
+        if not self._bar.disable:
+            limits = ((record["round"], settings.rounds), (record["time"], settings.max_seconds))
+            done = max(value / limit for value, limit in limits if limit)
+            self._bar.update(self._task, description=place, completed=done, status=status)
+        elif evaluated or time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
+            self._printed = time.monotonic()
+            self.say(f"{place}  {status if evaluated else status.removeprefix(self._score)}")
+
+
+def _score(record: Record) -> str:
+    for key in ("accuracy", "held_out_accuracy"):
+        if record.get(key) is not None:
+            return f"accuracy {record[key]:.1%}  "
+    losses = [record[key] for key in ("loss", "held_out_loss") if record.get(key) is not None]
+    return f"loss {losses[0]:.4g}  " if losses else ""

@@ -1,0 +1,55 @@
+"""What the user asked for: checked settings, and any Python objects that stand in for some of them."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from covey.algorithms import ALGORITHMS, Recipe
+from covey.core.plan import Plan
+from covey.errors import InputError, require
+from covey.runs.configuration import Values, anchored, named_recipe, overridden, respelled, validated
+from covey.runs.planning import plan_settings
+from covey.runs.settings import PYTHON_OBJECT, Settings
+
+_OBJECTS = ("algorithm", "model", "data")
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    algorithm: Recipe | Plan
+    model: Any = None
+    data: Any = None
+    test: Any = None
+
+
+def gather(base: Values, given: Values) -> Request:
+    """`given` overrides `base`, and may hold objects."""
+    given = respelled(given)
+    test = given.pop("test", None)
+    objects = {key: given[key] for key in _OBJECTS if not isinstance(given.get(key, ""), str | os.PathLike)}
+    names = {recipe: name for name, recipe in ALGORITHMS.items()}
+    if callable(objects.get("algorithm")) and objects["algorithm"] in names:
+        given["algorithm"] = names[objects.pop("algorithm")]
+    values = overridden(base, anchored(given | dict.fromkeys(objects, PYTHON_OBJECT), Path.cwd()))
+    if lacking := [key for key in _OBJECTS if values.get(key) == PYTHON_OBJECT and key not in objects]:
+        raise InputError(
+            f"This run's {' and '.join(lacking)} came from Python. Continue it from there with the same "
+            f"objects: covey.resume(folder, {', '.join(f'{key}=...' for key in lacking)})."
+        )
+    require(
+        test is None or "data" in objects,
+        "`test` goes with `data` given as arrays. For files, put a test file beside the training file.",
+    )
+    algorithm = objects.get("algorithm")
+    if algorithm is None:
+        algorithm = named_recipe(values.get("algorithm", "fedavg"))
+        values["algorithm"] = names[algorithm]
+    if isinstance(algorithm, Plan):
+        if clashing := sorted(given.keys() & {*plan_settings(algorithm), "normalize"}):
+            raise InputError(f"The plan already decides {', '.join(clashing)}. Set that in the plan.")
+    else:
+        require(callable(algorithm), f"An algorithm is a name, a recipe or a Plan, not {algorithm!r}.")
+    settings = validated(values, None if isinstance(algorithm, Plan) else algorithm)
+    return Request(settings, algorithm, objects.get("model"), objects.get("data"), test)

@@ -1,0 +1,44 @@
+"""What a finished run gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from covey.runs.folder import RunFolder
+from covey.runs.log import read_events
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class Result:
+    path: Path
+    summary: dict[str, Any]
+    _build: Callable[[], "nn.Module"] = field(repr=False)
+
+    @property
+    def accuracy(self) -> float | None:
+        """Of the last evaluation, from 0 to 1. None for regression."""
+        accuracy: float | None = self.summary["accuracy"]
+        return accuracy
+
+    @cached_property
+    def model(self) -> "nn.Module":
+        """A new module with the trained weights, on the CPU and in evaluation mode."""
+        from safetensors.torch import load_model
+
+        module = self._build()
+        load_model(module, RunFolder(self.path).model)
+        return module.eval()
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The evaluations, oldest first."""
+        return self.events("evaluation")
+
+    def events(self, kind: str) -> list[dict[str, Any]]:
+        """The event log's records of one kind, such as "task" or "round"."""
+        return [record for record in read_events(RunFolder(self.path).events) if record["event"] == kind]

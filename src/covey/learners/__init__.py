@@ -1,0 +1,1 @@
+"""One package for each tensor library. Importing this one loads none of them."""

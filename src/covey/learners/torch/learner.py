@@ -1,0 +1,111 @@
+"""The PyTorch learner."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from covey.core.batches import Batch
+from covey.core.examples import Array
+from covey.core.learner import Lesson, Score, Trained
+from covey.core.local import Local
+from covey.core.schema import Role, Schema, Shape, Tensors
+from covey.learners.torch.isolation import isolated, seed_device, seeded
+from covey.learners.torch.losses import count_correct, mean_loss
+from covey.learners.torch.runner import Feeding, Runner
+from covey.learners.torch.source import ModelSource
+from covey.learners.torch.stepping import Stepper
+
+
+def materialised(module: nn.Module, seed: int, feeding: Feeding, blank: Array) -> nn.Module:
+    """The module on the CPU, after a first pass if it has lazy layers that take their size from one."""
+    module = module.cpu()
+    if any(nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
+        with seeded(seed), torch.no_grad():
+            module.eval()(torch.zeros(blank.shape, dtype=feeding.input_dtype))
+    return module
+
+
+@dataclass(frozen=True)
+class TorchModel:
+    """A surveyed model: all that a worker needs to build a learner."""
+
+    source: ModelSource
+    schema: Schema
+    feeding: Feeding
+    forward_multiply_adds: float
+    blank: Array  # a batch of zeros, shaped and typed like the data
+
+    def build(self) -> nn.Module:
+        return materialised(self.source.build(), self.source.seed, self.feeding, self.blank)
+
+    def multiply_adds(self, shapes: Mapping[str, Shape]) -> float:
+        return self.forward_multiply_adds
+
+    def learner(self, device: str, frozen: Tensors) -> "TorchLearner":
+        return TorchLearner(self, torch.device(device), frozen)
+
+    def isolated(self) -> AbstractContextManager[None]:
+        return isolated()
+
+
+class TorchLearner:
+    def __init__(self, model: TorchModel, device: torch.device, frozen: Tensors) -> None:
+        self._model, self._schema = model, model.schema
+        self._runner = runner = Runner(model.build(), model.feeding, device)
+        runner.load(frozen)
+        self._parameters = {name: runner.tensor(name) for name in self._schema.trainable}
+        self._changing = self._schema.trainable + self._schema.buffers
+        # Buffers that no task carries are put back before each use, or one client's would leak to the next.
+        self._constants = {
+            name: buffer.clone()
+            for name, buffer in runner.module.named_buffers()
+            if name not in self._schema.tensors or self._schema[name].role is Role.FROZEN
+        }
+
+    def multiply_adds(self, shapes: Mapping[str, Shape]) -> float:
+        return self._model.multiply_adds(shapes)
+
+    def train(self, lesson: Lesson) -> Trained:
+        runner = self._begin(lesson.weights, lesson.seed, training=True)
+        stepper = Stepper(self._parameters, lesson)
+        losses, correct = [], []
+        with torch.enable_grad():
+            for x, y in lesson.batches:
+                outputs = (
+                    runner.forward_alone(x) if len(x) == 1 and self._schema.needs_pairs else runner.forward(x)
+                )
+                targets = runner.targets(y)
+                loss = mean_loss(lesson.local.loss, outputs, targets)
+                loss.backward()
+                stepper.step()
+                losses.append(loss.detach())
+                correct.append(count_correct(outputs.detach(), targets))
+        return Trained(
+            weights=runner.read(self._changing),
+            losses=torch.stack(losses).cpu().double().numpy(),
+            correct=torch.stack(correct).cpu().double().numpy(),
+            optimizer_state=stepper.state() if lesson.local.keep_optimizer else {},
+        )
+
+    @torch.no_grad()
+    def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score:
+        runner, score = self._begin(weights, 0, training=False), Score()
+        for x, y in batches:
+            outputs, targets = runner.forward(x), runner.targets(y)
+            loss = float(mean_loss(local.loss, outputs, targets))
+            score += Score(len(y), loss * len(y), float(count_correct(outputs, targets)))
+        return score
+
+    def _begin(self, weights: Tensors, seed: int, training: bool) -> Runner:
+        runner = self._runner
+        runner.load(weights)
+        for name, constant in self._constants.items():
+            runner.replace(name, constant.clone())
+        for parameter in self._parameters.values():
+            parameter.grad = None  # a task that raised may have left one
+        runner.module.train(training)
+        seed_device(runner.device, seed)
+        return runner

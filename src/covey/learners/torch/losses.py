@@ -1,0 +1,32 @@
+"""The losses, as means over a batch and, for the one-hot ones, over the classes too."""
+
+import math
+
+import torch
+from torch.nn import functional
+
+from covey.core.local import Loss
+from covey.learners.torch.tensors import working_dtype
+
+
+def mean_loss(loss: Loss, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    outputs = outputs.to(working_dtype(outputs))
+    if loss == "cross-entropy":
+        return functional.cross_entropy(outputs, targets)
+    if targets.is_floating_point() or _is_one_logit(outputs):
+        wanted = targets.reshape(outputs.shape)
+    else:
+        wanted = functional.one_hot(targets, outputs.shape[1])
+    measure = functional.mse_loss if loss == "squared-error" else functional.binary_cross_entropy_with_logits
+    return measure(outputs, wanted.to(outputs.dtype))
+
+
+def count_correct(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    if targets.is_floating_point():
+        return torch.tensor(math.nan)
+    predicted = outputs.reshape(-1) > 0 if _is_one_logit(outputs) else outputs.argmax(1)
+    return (predicted == targets).sum()
+
+
+def _is_one_logit(outputs: torch.Tensor) -> bool:
+    return outputs.numel() == len(outputs)

@@ -1,0 +1,92 @@
+"""Where a module comes from. A source can be sent to a worker, which builds its own copy."""
+
+import copy
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from covey.core.schema import Shape
+from covey.errors import InputError, describe, require, unknown
+from covey.learners.torch.isolation import seeded
+from covey.learners.torch.networks import build_network
+from covey.models.layers import Network
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """`model` is a described network, `module:factory`, `file.py:factory`, a factory or a module."""
+
+    model: Network | str | nn.Module | Callable[..., nn.Module]
+    input_shape: Shape
+    outputs: int
+    seed: int
+
+    def build(self) -> nn.Module:
+        model = _locate(self.model) if isinstance(self.model, str) else self.model
+        require(
+            isinstance(model, Network) or callable(model),
+            f"A model is a torch.nn.Module or a function that returns one, not {type(model).__name__}.",
+        )
+        with seeded(self.seed):
+            if isinstance(model, Network):
+                return build_network(model)
+            arguments = {} if isinstance(model, nn.Module) else self._arguments(model)
+            try:
+                module = copy.deepcopy(model) if isinstance(model, nn.Module) else model(**arguments)
+            except Exception as error:
+                raise InputError(f"Building the model failed with {describe(error)}") from error
+        require(
+            isinstance(module, nn.Module),
+            f"The model's factory returned {type(module).__name__}; it must return a torch.nn.Module.",
+        )
+        return module
+
+    def _arguments(self, factory: Callable[..., nn.Module]) -> dict[str, Any]:
+        offered = {"input_shape": self.input_shape, "num_classes": self.outputs}
+        arguments = {}
+        for name, parameter in inspect.signature(factory).parameters.items():
+            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if name in offered:
+                arguments[name] = offered[name]
+            elif parameter.default is parameter.empty and not variadic:
+                raise InputError(
+                    f"The model's factory needs the argument {name!r}. Give it a default: Covey passes "
+                    "only `input_shape` and `num_classes`, to a factory that names them."
+                )
+        return arguments
+
+
+def _locate(spec: str) -> Any:
+    place, _, attribute = spec.rpartition(":")
+    try:
+        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Importing the model's code from {place} failed with {describe(error)}") from error
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        defined = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
+        raise unknown(f"name in {place}:", attribute, defined) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    require(path.is_file(), f"The model's file {path} does not exist. Check the path before the colon.")
+    spec = importlib.util.spec_from_file_location(f"covey_model_{path.stem}", path)
+    assert spec is not None, "a .py file always has a loader"
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the file's own imports, as when it runs as a script
+    # Compiled afresh: cached bytecode misses an edit made within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module

@@ -1,0 +1,94 @@
+"""One task's optimiser, with the rules' adjustments.
+
+It agrees with torch.optim, which is not used because importing it costs seconds in every worker and its
+bookkeeping costs more than a small model's step.
+"""
+
+import numpy as np
+import torch
+
+from covey.core.learner import Lesson, OptimizerState
+from covey.learners.torch.tensors import like, to_array, working_dtype
+
+_ADAM_BETA1, _ADAM_BETA2, _ADAM_EPSILON = 0.9, 0.999, 1e-8
+_COUNT = "count"
+
+
+class Stepper:
+    def __init__(self, parameters: dict[str, torch.Tensor], lesson: Lesson) -> None:
+        adjustments, kept = lesson.adjustments, dict(lesson.optimizer_state)
+        self._parameters, self._local, self._lr = parameters, lesson.local, lesson.lr
+        self._pull = adjustments.pull
+        self._counts = {name: int(count) for name, count in kept.pop(_COUNT, {}).items()}
+        self._moments = {
+            slot: {name: like(parameters[name], values) for name, values in tensors.items()}
+            for slot, tensors in kept.items()
+        }
+        self._shift = {name: like(parameters[name], values) for name, values in adjustments.shift.items()}
+        self._anchor = {
+            name: like(p, adjustments.anchor[name]) for name, p in parameters.items() if self._pull
+        }
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Applies the parameters' gradients and clears them."""
+        local, gradients = self._local, self._take_gradients()
+        if local.clip is not None and gradients:
+            norm = torch.linalg.vector_norm(torch.stack([g.norm() for g in gradients.values()]))
+            torch._foreach_mul_(list(gradients.values()), (local.clip / (norm + 1e-6)).clamp(max=1))
+        for name, gradient in gradients.items():
+            parameter = self._parameters[name]
+            if name in self._shift:
+                gradient += self._shift[name]
+            if self._pull:
+                gradient.add_(parameter - self._anchor[name], alpha=self._pull)
+            if local.weight_decay:
+                gradient.add_(parameter, alpha=local.weight_decay)
+            direction = self._adam(name, gradient) if local.optimizer == "adam" else self._sgd(name, gradient)
+            parameter.sub_(direction, alpha=self._lr)
+
+    def state(self) -> OptimizerState:
+        state = {
+            slot: {name: to_array(values) for name, values in tensors.items()}
+            for slot, tensors in self._moments.items()
+        }
+        if self._counts:
+            state[_COUNT] = {name: np.array(count) for name, count in self._counts.items()}
+        return state
+
+    def _take_gradients(self) -> dict[str, torch.Tensor]:
+        gradients = {}
+        for name, parameter in self._parameters.items():
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None:
+                # As in torch.optim, an unused parameter rests, unless a rule moves it.
+                if name not in self._shift and not self._pull:
+                    continue
+                gradient = torch.zeros_like(parameter)
+            elif gradient.is_sparse:
+                gradient = gradient.to_dense()
+            gradients[name] = gradient if gradient.itemsize >= 4 else gradient.to(working_dtype(gradient))
+        return gradients
+
+    def _moment(self, slot: str, name: str, gradient: torch.Tensor) -> torch.Tensor:
+        tensors = self._moments.setdefault(slot, {})
+        if name not in tensors:
+            tensors[name] = torch.zeros_like(gradient)
+        return tensors[name]
+
+    def _sgd(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
+        momentum = self._local.momentum
+        if not momentum:
+            return gradient
+        velocity = self._moment("momentum", name, gradient)
+        torch.add(gradient, velocity, alpha=momentum, out=velocity)
+        return gradient.add_(velocity, alpha=momentum) if self._local.nesterov else velocity
+
+    def _adam(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
+        beta1 = self._local.momentum or _ADAM_BETA1
+        count = self._counts[name] = self._counts.get(name, 0) + 1
+        first = self._moment("first", name, gradient).lerp_(gradient, 1 - beta1)
+        second = self._moment("second", name, gradient).mul_(_ADAM_BETA2)
+        second.addcmul_(gradient, gradient, value=1 - _ADAM_BETA2)
+        scale = torch.sqrt(second, out=gradient).div_((1 - _ADAM_BETA2**count) ** 0.5).add_(_ADAM_EPSILON)
+        return torch.div(first, scale, out=gradient).div_(1 - beta1**count)

@@ -1,0 +1,152 @@
+"""Tries a model on a few examples before a run: whether it fits the data, and what it consists of."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from covey.core.batches import Batch
+from covey.core.examples import Array
+from covey.core.local import Local, Loss
+from covey.core.schema import Role, Schema, Tensors, TensorSpec
+from covey.errors import InputError, describe, require
+from covey.learners.torch.isolation import seeded
+from covey.learners.torch.learner import TorchModel, materialised
+from covey.learners.torch.losses import mean_loss
+from covey.learners.torch.operations import count_multiply_adds
+from covey.learners.torch.runner import Feeding, Runner
+from covey.learners.torch.source import ModelSource
+from covey.learners.torch.tensors import to_array
+
+_CPU = torch.device("cpu")
+
+
+def survey(source: ModelSource, batch: Batch, local: Local) -> tuple[TorchModel, Tensors]:
+    """The model and its starting weights. `batch` is at least two real examples."""
+    (x, y), loss = batch, local.loss
+    with seeded(source.seed), torch.enable_grad():
+        runner, weights, outputs = _first_pass(source, x)
+        _check_outputs(outputs, y, source.outputs, loss)
+        require(outputs.requires_grad, "The model has nothing to train: no parameter requires a gradient.")
+        try:
+            mean_loss(loss, outputs, runner.targets(y)).backward()
+        except Exception as error:
+            raise InputError(f"The model's backward pass failed with {describe(error)}") from error
+        specs = _specs(runner, weights)
+        weights = {name: weights[name] for name in specs}
+        schema = Schema(specs, needs_pairs=not _succeeds(runner, x[:1]))
+        require(
+            local.batch_size > 1 or not schema.needs_pairs,
+            "The model cannot train on a batch of one example, as batch normalisation cannot. Raise "
+            "--batch-size, or use group normalisation.",
+        )
+        multiply_adds = count_multiply_adds(lambda: runner.forward(x)) / len(x)
+        feeding = _fastest_feeding(runner, x)
+    return TorchModel(source, schema, feeding, multiply_adds, np.zeros_like(x[:2])), weights
+
+
+def probe(model: TorchModel, weights: Tensors, x: Array) -> Array:
+    """Outputs in training mode, which tell two models with the same tensors apart."""
+    with seeded(0), torch.no_grad():
+        runner = Runner(model.build(), replace(model.feeding, channels_last=False), _CPU)
+        runner.load(weights)
+        runner.module.train()
+        return to_array(runner.forward(x).double())
+
+
+def check_devices(devices: tuple[str, ...]) -> None:
+    require(devices, "device is empty. Name one, such as cpu.")
+    for name in devices:
+        try:
+            torch.zeros(1, device=torch.device(name)).cpu()
+        except Exception as error:
+            raise InputError(
+                f"The device {name!r} cannot be used here ({describe(error)[:200]}). Use --device cpu, or a "
+                "device that this build of PyTorch supports, such as cuda:0."
+            ) from error
+
+
+def _first_pass(source: ModelSource, x: Array) -> tuple[Runner, Tensors, torch.Tensor]:
+    """Whole numbers are offered as they are, for an embedding, and then as floats."""
+    module = source.build()
+    floats = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+    dtypes = [torch.int64, floats] if x.dtype.kind in "iu" else [floats]
+    for dtype in dtypes:
+        try:
+            runner = Runner(materialised(module, source.seed, Feeding(dtype), x), Feeding(dtype), _CPU)
+            weights = {name: _copy(name, tensor) for name, tensor in module.state_dict().items()}
+            runner.module.train()
+            return runner, weights, runner.forward(x)
+        except InputError:
+            raise
+        except Exception as error:
+            failure = error
+    raise InputError(
+        f"The model does not fit the data: a batch of shape {x.shape} failed with {describe(failure)}. Each "
+        f"example has shape {x.shape[1:]}; size the model's first layers for that, or use a built-in model."
+    ) from failure
+
+
+def _copy(name: str, tensor: object) -> Array:
+    if not isinstance(tensor, torch.Tensor) or tensor.is_complex() or tensor.layout != torch.strided:
+        raise InputError(f"The model's {name} is not a dense, real tensor, which is all that Covey can send.")
+    return np.array(to_array(tensor), order="C")
+
+
+def _check_outputs(outputs: object, y: Array, width: int, loss: Loss) -> None:
+    if not isinstance(outputs, torch.Tensor):
+        raise InputError(f"The model returns {type(outputs).__name__}; it must return one tensor of outputs.")
+    shape, count = tuple(outputs.shape), len(y)
+    if y.dtype.kind == "f":
+        fits, wanted = shape[:1] == (count,) and outputs.numel() == y.size, f"{width} target values"
+    else:
+        one_logit = shape in ((count,), (count, 1)) and width == 2
+        require(
+            not one_logit or loss == "binary-cross-entropy",
+            "The model has one output for two classes. Use --set loss=binary-cross-entropy, or give it two.",
+        )
+        fits = one_logit or (len(shape) == 2 and shape[0] == count and shape[1] >= width)
+        wanted = f"{width} classes"
+    require(
+        fits,
+        f"The model does not fit the data: it returns shape {shape} for {count} examples, and the data has "
+        f"{wanted}. Give its last layer {width} outputs.",
+    )
+
+
+def _specs(runner: Runner, before: Tensors) -> dict[str, TensorSpec]:
+    """A buffer that a training pass left alone, such as a mask or a position table, counts as frozen."""
+    names: dict[int, list[str]] = {}
+    for name in before:
+        names.setdefault(id(runner.tensor(name)), []).append(name)
+    specs = {}
+    for name, *aliases in names.values():
+        tensor, owner = runner.tensor(name), runner.module.get_submodule(name.rpartition(".")[0])
+        tracking = isinstance(owner, _NormBase) and owner.training  # even if this pass did not reach it
+        if isinstance(tensor, nn.Parameter):
+            role = Role.TRAINABLE if tensor.requires_grad else Role.FROZEN
+        elif not tracking and to_array(tensor).tobytes() == before[name].tobytes():
+            role = Role.FROZEN
+        else:
+            role = Role.STATISTIC if tensor.is_floating_point() else Role.COUNTER
+        specs[name] = TensorSpec(before[name].shape, before[name].dtype, role, tuple(aliases))
+    return specs
+
+
+def _succeeds(runner: Runner, x: Array) -> bool:
+    try:
+        runner.forward(x).sum().backward()
+    except Exception:
+        return False
+    return True
+
+
+def _fastest_feeding(runner: Runner, x: Array) -> Feeding:
+    """Channels-last convolutions are faster, but code such as `x.view(n, -1)` refuses that layout."""
+    if not any(isinstance(layer, nn.Conv2d) for layer in runner.module.modules()):
+        return runner.feeding
+    fast = replace(runner.feeding, channels_last=True)
+    runner.module.zero_grad()
+    return fast if _succeeds(Runner(runner.module, fast, _CPU), x) else runner.feeding

@@ -1,0 +1,38 @@
+"""Tensors and arrays that share memory, bfloat16 included."""
+
+import warnings
+
+import numpy as np
+import torch
+
+from covey.core.examples import Array
+from covey.core.schema import dtype_named
+
+_BFLOAT16 = dtype_named("bfloat16")
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(_BFLOAT16)
+    return tensor.numpy()
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """For reading only: the array may be shared with other processes."""
+    if array.dtype == _BFLOAT16:
+        return to_tensor(array.view(np.int16)).view(torch.bfloat16)
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+def working_dtype(tensor: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def like(parameter: torch.Tensor, array: Array) -> torch.Tensor:
+    """A copy of the array on the parameter's device and in its memory layout, at 32 bits or more."""
+    return torch.empty_like(parameter, dtype=working_dtype(parameter)).copy_(to_tensor(array))

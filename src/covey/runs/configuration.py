@@ -1,0 +1,150 @@
+"""Gathers settings from presets, files and flags, and writes them back as TOML."""
+
+import inspect
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import tomli_w
+
+from covey.algorithms import ALGORITHMS, Recipe
+from covey.data import DATASETS
+from covey.errors import InputError, require, unknown
+from covey.runs.settings import NAMES, PYTHON_OBJECT, Settings, group_of
+from covey.runs.values import checked
+from covey.simulation.fleet_file import FLEETS
+from covey.text import read_text
+
+Values = dict[str, Any]
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("presets/*.toml"))}
+
+# Giving one setting of such a group replaces the others from a file or a preset.
+_ALTERNATIVES = (("local_epochs", "local_steps"), ("lr_schedule", "milestones", "half_life"))
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "epochs": "local_epochs",
+    "steps": "local_steps",
+    "dataset": "data",
+    "num_clients": "clients",
+    "num_rounds": "rounds",
+    "cohort": "per_round",
+    "fraction": "per_round",
+}
+
+
+def read_settings(source: str | os.PathLike[str]) -> Values:
+    """From a TOML file or a preset. Paths in a file are relative to that file."""
+    path = Path(source).expanduser()
+    if not path.is_file():
+        if str(source).lower() in PRESETS:
+            path = PRESETS[str(source).lower()]
+        elif path.is_dir():
+            raise InputError(f"{path} is a folder, not a settings file. For data, use --data {path}.")
+        elif path.suffix or len(path.parts) > 1:
+            raise InputError(f"The settings file {path} does not exist. Check the path.")
+        elif str(source) in ALGORITHMS:
+            raise InputError(f"{source} is an algorithm, not a preset. Use --algorithm {source}.")
+        else:
+            raise unknown("preset", str(source), PRESETS)
+    try:
+        table = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f'{path} is not valid TOML: {error}. Lines look like lr = 0.05 or model = "cnn", with straight '
+            "quotes, and a Windows path goes in 'single quotes'."
+        ) from error
+    if sections := [key for key, value in table.items() if isinstance(value, dict)]:
+        raise InputError(f"{path} has a section [{sections[0]}]. Settings need none: remove that line.")
+    return anchored(respelled(table), path.parent)
+
+
+def respelled(values: Mapping[str, Any]) -> Values:
+    """With each name in its standard spelling, so that Batch-Size is batch_size."""
+    result: Values = {}
+    for key, value in values.items():
+        name = key.strip().lower().lstrip("-").replace("-", "_")
+        require(name not in result, f"The setting {name} is given twice. Keep one.")
+        result[name] = value
+    return result
+
+
+def anchored(values: Values, folder: Path) -> Values:
+    """With absolute paths, so that a run can be resumed from any folder."""
+
+    def absolute(path: str) -> str:
+        return os.path.abspath(folder / os.path.expanduser(path))
+
+    result = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in values.items()}
+    texts = {key: v.strip() for key, v in result.items() if isinstance(v, str) and v != PYTHON_OBJECT}
+    for key, names in (("data", DATASETS), ("fleet", FLEETS), ("out", ())):
+        text = texts.get(key, "")
+        looks_like_path = key == "out" or Path(text).suffix or len(Path(text).parts) > 1
+        if text and text.lower() not in names and (looks_like_path or os.path.exists(absolute(text))):
+            result[key] = absolute(text)
+    file, _, factory = texts.get("model", "").rpartition(":")
+    if file.endswith(".py"):
+        result["model"] = f"{absolute(file)}:{factory}"
+    return result
+
+
+def overridden(base: Values, overrides: Values) -> Values:
+    replaced = {name for group in _ALTERNATIVES if overrides.keys() & group for name in group}
+    if "algorithm" in overrides and overrides["algorithm"] != base.get("algorithm"):
+        replaced |= base.keys() - {*NAMES, "out"}  # the other algorithm's own settings
+    return {key: value for key, value in base.items() if key not in replaced} | overrides
+
+
+def named_recipe(name: object) -> Recipe:
+    spelling = str(name).strip().lower().replace("_", "-")
+    if spelling not in ALGORITHMS:
+        raise unknown("algorithm", str(name), ALGORITHMS)
+    return ALGORITHMS[spelling]
+
+
+def recipe_options(recipe: Recipe) -> dict[str, inspect.Parameter]:
+    """The settings that a recipe adds to the common ones."""
+    _local, *others = inspect.signature(recipe).parameters.values()
+    named = (p for p in others if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    return {parameter.name: parameter for parameter in named if parameter.name not in NAMES}
+
+
+def validated(values: Values, recipe: Recipe | None) -> Settings:
+    """`recipe` is None for a ready-made plan, which has no settings of its own."""
+    parameters = recipe_options(recipe) if recipe else {}
+    for name in values.keys() - {*NAMES, *parameters}:
+        raise _unknown_setting(name, values.get("algorithm", "fedavg"), [*NAMES, *parameters])
+    annotations = get_type_hints(Settings, include_extras=True)
+    common = {name: checked(name, annotations[name], values[name]) for name in NAMES if name in values}
+    options = {}
+    for name, parameter in parameters.items():
+        if name in values:
+            guess = Any if parameter.default in (None, parameter.empty) else type(parameter.default)
+            annotation = get_type_hints(recipe, include_extras=True).get(name, guess)
+            options[name] = checked(name, annotation, values[name])
+        else:
+            require(parameter.default is not parameter.empty, f"The algorithm needs the setting {name}.")
+            options[name] = parameter.default
+    return Settings.model_construct(**common, options=options)
+
+
+def to_toml(settings: Settings) -> str:
+    lines, group = ["# Every setting of this run. `covey run config.toml` repeats it.\n"], ""
+    for name, value in settings.flat().items():
+        if name in NAMES and group_of(name) != group:
+            group = group_of(name)
+            lines.append(f"\n# {group}\n")
+        lines.append(f"# {name} is not set\n" if value is None else tomli_w.dumps({name: value}))
+    return "".join(lines)
+
+
+def _unknown_setting(name: str, algorithm: str, known: list[str]) -> InputError:
+    if owners := [other for other, recipe in ALGORITHMS.items() if name in recipe_options(recipe)]:
+        return InputError(
+            f"{name} is a setting of {', '.join(owners)}, not of {algorithm}. Drop it, or change --algorithm."
+        )
+    if name in _OTHER_NAMES:
+        return InputError(f"Unknown setting {name!r}. Did you mean {_OTHER_NAMES[name]!r}?")
+    return unknown("setting", name, known)

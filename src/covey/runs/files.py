@@ -1,0 +1,55 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import contextlib
+import errno
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from covey.errors import RunError
+
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Gives the system's refusals as errors for the user."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = "the disk is full" if full else error.strerror or error
+        raise RunError(
+            f"Cannot write {path}: {cause}. The last checkpoint is whole. "
+            f"{'Free some space' if full else 'Fix that'}, then continue with `covey resume`."
+        ) from error
+
+
+def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
+    """If `durable`, the file also survives a power cut."""
+    partial = path.with_name(path.name + PARTIAL)
+    with writing(path):
+        try:
+            with open(partial, "wb") as file:
+                file.write(content)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(partial, path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+    if durable:
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    if sys.platform == "win32" and path.is_dir():
+        return  # Windows cannot open a folder
+    with writing(path):
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,100 @@
+"""A run's folder. One process at a time may write to it, and an existing run is never overwritten."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import safetensors.numpy
+
+from covey.core.schema import Tensors
+from covey.errors import InputError, require
+from covey.runs.files import PARTIAL, write_atomically
+from covey.runs.log import finite
+
+SUMMARY_FORMAT = 1
+_LOCK = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.start = path / "start.safetensors"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.clients = path / "clients"
+        self.events = path / "events.jsonl"
+        self.model = path / "model.safetensors"
+        self.summary = path / "summary.json"
+        self.report = path / "report.html"
+
+    @classmethod
+    def unnamed(cls, algorithm: str) -> "RunFolder":
+        """Creates a new folder under ./runs."""
+        stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{algorithm}"
+        for name in itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2))):
+            folder = cls(Path("runs", name).absolute())
+            if folder.create():
+                break
+        return folder
+
+    @classmethod
+    def existing(cls, path: Path) -> "RunFolder":
+        folder = cls(path.expanduser().absolute())
+        require(
+            folder.config.is_file(),
+            f"There is no run in {path}: it has no config.toml. Give the folder of a run that has started.",
+        )
+        return folder
+
+    def create(self) -> bool:
+        """Whether the folder is new."""
+        try:
+            self.path.mkdir(parents=True)
+        except OSError as error:
+            if self.path.is_dir():
+                return False
+            raise InputError(f"Cannot create {self.path}: {error.strerror}. Choose another --out.") from error
+        return True
+
+    def require_unused(self) -> None:
+        if not self.path.exists():
+            return
+        require(self.path.is_dir(), f"{self.path} is a file. Give --out a new folder.")
+        require(
+            not self.config.exists(),
+            f"{self.path} already holds a run. Continue it with `covey resume`, or choose another --out.",
+        )
+        leftovers = (_LOCK, self.config.name + PARTIAL)
+        require(
+            all(entry.name in leftovers for entry in self.path.iterdir()),
+            f"{self.path} is not empty. Give --out a new or empty folder.",
+        )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"Another process is running {self.path}. Wait for it, or stop it.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write_model(self, weights: Tensors) -> None:
+        contiguous = {name: np.asarray(values, order="C") for name, values in weights.items()}
+        write_atomically(self.model, safetensors.numpy.save(contiguous, {"format": "pt"}))
+
+    def write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
+        stored: dict[str, Any] = finite({"format": SUMMARY_FORMAT, **summary})
+        write_atomically(self.summary, json.dumps(stored, indent=2).encode() + b"\n")
+        return stored

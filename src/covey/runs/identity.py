@@ -1,0 +1,56 @@
+"""What a run started from, kept so that a resume can refuse changed data, settings or a changed model."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covey.core.examples import Array
+from covey.core.schema import Schema, Tensors
+from covey.errors import InputError, require
+from covey.runs.settings import PLACEMENT, STOPS, Settings
+
+CHANGEABLE = (*STOPS, *PLACEMENT, "eval_every")
+# A path may move, and an object may replace it: what they hold is compared instead.
+LOCATIONS = ("data", "model", "fleet")
+_START_ANEW = "A run must continue as it began: undo the change, or start a new run."
+
+
+@dataclass(frozen=True)
+class Identity:
+    settings: dict[str, Any]
+    data: str
+    fleet: str
+    tensors: dict[str, str]
+    weights: Tensors  # the starting ones
+    outputs: Array  # of those weights, on the first examples
+
+    def require_same_inputs(self, settings: Settings, data: str, fleet: str, schema: Schema) -> None:
+        for name, value in json.loads(json.dumps(settings.flat())).items():
+            # A setting that did not exist when the run began has its default, which changes nothing.
+            before = self.settings.get(name, value)
+            if name not in (*CHANGEABLE, *LOCATIONS) and value != before:
+                raise InputError(f"The setting {name} was {before!r} and is now {value!r}. {_START_ANEW}")
+        require(data == self.data, f"The data has changed since the run began. {_START_ANEW}")
+        require(fleet == self.fleet, f"The fleet has changed since the run began. {_START_ANEW}")
+        now = described(schema)
+        for name in self.tensors | now:
+            before, after = self.tensors.get(name, "absent"), now.get(name, "absent")
+            require(
+                before == after, f"The model has changed: {name} was {before} and is {after}. {_START_ANEW}"
+            )
+
+    def require_same_outputs(self, outputs: Array, schema: Schema) -> None:
+        # Loose enough for another processor's rounding.
+        coarse = any(schema[name].dtype.itemsize < 4 for name in schema.trainable)
+        tolerance = (5e-2 if coarse else 1e-3) * np.abs(self.outputs).max()
+        require(
+            outputs.shape == self.outputs.shape
+            and np.allclose(outputs, self.outputs, rtol=0, atol=tolerance, equal_nan=True),
+            f"The model has changed: it computes other outputs from the same weights. {_START_ANEW}",
+        )
+
+
+def described(schema: Schema) -> dict[str, str]:
+    return {name: f"{spec.role} {spec.dtype} {list(spec.shape)}" for name, spec in schema.tensors.items()}

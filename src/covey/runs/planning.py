@@ -1,0 +1,135 @@
+"""Turns settings into a plan, and reads a plan's choices back as settings."""
+
+import inspect
+from dataclasses import fields, replace
+from fractions import Fraction
+from typing import Any
+
+from covey.algorithms import Recipe
+from covey.core.local import Local
+from covey.core.plan import Plan
+from covey.core.rates import Cosine, HalfLife, LrSchedule, Milestones
+from covey.core.slots.merge import Staleness
+from covey.core.slots.schedule import Schedule
+from covey.errors import InputError, require, unknown
+from covey.parts import Buffered, Hinge, Polynomial, Rounds
+from covey.runs.settings import Settings
+
+_DEFAULT_PER_ROUND = 10
+_STALENESS: dict[str, type[Staleness]] = {"constant": Staleness, "polynomial": Polynomial, "hinge": Hinge}
+_LR_SCHEDULES = {LrSchedule: "constant", Milestones: "step", Cosine: "cosine", HalfLife: "half-life"}
+# The fields of Local that are settings under the same name.
+_LOCAL = tuple(f.name for f in fields(Local) if f.name not in ("epochs", "steps", "lr_schedule"))
+
+
+def build_plan(settings: Settings, recipe: Recipe, clients: int) -> Plan:
+    require(
+        settings.local_epochs is None or settings.local_steps is None,
+        "Local work is given in both epochs and steps. Keep either local_epochs or local_steps.",
+    )
+    local = Local(
+        epochs=settings.local_epochs or 1,
+        steps=settings.local_steps,
+        lr_schedule=_lr_schedule(settings),
+        **{name: getattr(settings, name) for name in _LOCAL},
+    )
+    arguments = dict(settings.options)
+    if "per_round" in inspect.signature(recipe).parameters:
+        arguments["per_round"] = _cohort(settings.per_round, clients)
+    plan = recipe(local, **arguments)
+    require(isinstance(plan, Plan), f"A recipe must return a Plan, not {type(plan).__name__}.")
+    changes: dict[str, Any] = {"schedule": _schedule(settings, plan.schedule)}
+    if settings.weighting is not None:
+        changes["weighting"] = settings.weighting
+    if settings.server_lr is not None:
+        changes["optimizer"] = replace(plan.optimizer, lr=settings.server_lr)
+    if settings.staleness is not None:
+        require(hasattr(plan.merge, "staleness"), f"The merge of {settings.algorithm} has no staleness.")
+        changes["merge"] = replace(plan.merge, staleness=_staleness(settings.staleness))  # type: ignore[call-arg]
+    return replace(plan, **changes)
+
+
+def plan_settings(plan: Plan) -> dict[str, Any]:
+    """The settings that say what this plan does. A part of the user's own has none, and gives None."""
+    schedule, local, decay = plan.schedule, plan.local, plan.local.lr_schedule
+    return {
+        "per_round": schedule.per_round,
+        "schedule": {Rounds: "rounds", Buffered: "buffered"}.get(type(schedule)),
+        "buffer": getattr(schedule, "buffer", None),
+        "deadline": schedule.deadline,
+        "over_select": getattr(schedule, "over_select", None),
+        "staleness": _spelled(getattr(plan.merge, "staleness", None)),
+        "weighting": plan.weighting,
+        "server_lr": plan.optimizer.lr,
+        "local_epochs": None if local.steps else local.epochs,
+        "local_steps": local.steps,
+        "lr_schedule": _LR_SCHEDULES.get(type(decay)),
+        "milestones": decay.after if isinstance(decay, Milestones) else (),
+        "gamma": decay.gamma if isinstance(decay, Milestones) else Milestones.gamma,
+        "half_life": decay.rounds if isinstance(decay, HalfLife) else None,
+        **{name: getattr(local, name) for name in _LOCAL},
+    }
+
+
+def _cohort(per_round: float | None, clients: int) -> int:
+    if per_round is None:
+        return min(_DEFAULT_PER_ROUND, clients)
+    if isinstance(per_round, int):
+        return per_round
+    return max(int(clients * Fraction(str(per_round))), 1)  # in floating point, 100 × 0.29 is below 29
+
+
+def _schedule(settings: Settings, own: Schedule) -> Schedule:
+    kind = settings.schedule or ("buffered" if settings.buffer else None)
+    schedule = own
+    if kind == "rounds" and not isinstance(own, Rounds):
+        schedule = Rounds(own.per_round, deadline=own.deadline)
+    elif kind == "buffered" and not isinstance(own, Buffered):
+        schedule = Buffered(own.per_round, deadline=own.deadline)
+    for name, needs in (("deadline", ""), ("buffer", "buffered"), ("over_select", "rounds")):
+        value = getattr(settings, name)
+        if value is not None and hasattr(schedule, name):
+            schedule = replace(schedule, **{name: value})
+        elif value:
+            raise InputError(
+                f"{name} belongs to schedule={needs}, which this plan lacks. Set it, or drop {name}."
+            )
+    return schedule
+
+
+def _lr_schedule(settings: Settings) -> LrSchedule:
+    given = {"step": settings.milestones, "half-life": settings.half_life}
+    implied = next((kind for kind, value in given.items() if value), "constant")
+    kind = settings.lr_schedule or implied
+    for other, name in (("step", "milestones"), ("half-life", "half_life")):
+        require(kind == other or not given[other], f"{name} does not apply to lr_schedule={kind}. Drop one.")
+    if kind == "step":
+        return Milestones(settings.milestones, settings.gamma)
+    if kind == "half-life":
+        require(settings.half_life, "lr_schedule=half-life needs half_life, in rounds.")
+        return HalfLife(settings.half_life or 0)
+    if kind == "cosine":
+        require(settings.rounds, "lr_schedule=cosine needs --rounds, over which it decays.")
+        return Cosine(settings.rounds or 0)
+    return LrSchedule()
+
+
+def _staleness(spec: str) -> Staleness:
+    kind, *numbers = spec.lower().replace(",", ":").split(":")
+    if kind not in _STALENESS:
+        raise unknown("staleness", kind, _STALENESS)
+    try:
+        return _STALENESS[kind](*map(float, numbers))
+    except InputError:
+        raise
+    except (TypeError, ValueError):
+        raise InputError(
+            f"staleness cannot be {spec!r}. Write constant, polynomial:0.5 or hinge:10:4."
+        ) from None
+
+
+def _spelled(staleness: Staleness | None) -> str | None:
+    for name, kind in _STALENESS.items():
+        if type(staleness) is kind:
+            return ":".join([name, *(repr(float(value)) for value in vars(staleness).values())])
+    return None

@@ -1,0 +1,131 @@
+"""Every setting of a run. The names are the same as flags, in `--set`, in a TOML file and in Python."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from covey.core.local import LocalOptimizer, Loss
+from covey.core.plan import Weighting
+from covey.models.layers import NormKind
+from covey.models.networks import Stem
+
+Count = Annotated[int, Field(ge=1, le=10**12)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Chance = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+# Stands in config.toml for a model, data or plan that was passed as an object.
+PYTHON_OBJECT = "<python object>"
+
+
+def _setting(group: str, default: Any, description: str) -> Any:
+    return Field(default, description=description, json_schema_extra={"group": group})
+
+
+class Settings(BaseModel):
+    """None leaves a choice to the algorithm, the model, the fleet or the data, or switches a thing off."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid")
+
+    algorithm: str = _setting("Plan", "fedavg", "The algorithm.")
+    per_round: Count | Share | None = _setting(
+        "Plan", None, "Clients at work: a number, or a share such as 0.1. By default 10, or all if fewer."
+    )
+    schedule: Literal["rounds", "buffered"] | None = _setting(
+        "Plan", None, "Synchronous rounds or buffered asynchrony, in place of the algorithm's own."
+    )
+    buffer: Count | None = _setting("Plan", None, "Replies for each step. It makes the plan asynchronous.")
+    deadline: Positive | None = _setting("Plan", None, "Seconds after which a task is given up.")
+    over_select: NonNegative | None = _setting(
+        "Plan", None, "The share of extra clients in a round, which closes on the first per_round replies."
+    )
+    staleness: str | None = _setting(
+        "Plan", None, "The discount on stale replies: constant, polynomial:A or hinge:A:B."
+    )
+    weighting: Weighting | None = _setting("Plan", None, "Clients count by their examples, or equally.")
+    server_lr: NonNegative | None = _setting("Plan", None, "The size of the server's step.")
+
+    data: str = _setting("Data", "sample", "A built-in data set, a file or a folder.")
+    label: str | None = _setting("Data", None, "The array or column to predict.")
+    regression: bool = _setting("Data", False, "Read even whole-number targets as quantities.")
+    clients: Count | None = _setting("Data", None, "The number of clients: the data's own, or else 10.")
+    partition: str | None = _setting("Data", None, "How examples are divided: the data's own way, or iid.")
+    holdout: BelowOne = _setting("Data", 0.0, "The share of each client's examples kept for its evaluation.")
+    crop: Annotated[int, Field(ge=0, le=1000)] = _setting("Data", 0, "Pixels of padding for a random crop.")
+    flip: bool = _setting("Data", False, "Flip half of the training images horizontally.")
+    normalize: bool = _setting("Data", False, "Take mean and std from the training data.")
+    mean: tuple[float, ...] = _setting("Data", (), "Subtracted from each channel.")
+    std: tuple[Positive, ...] = _setting("Data", (), "Divides each channel.")
+
+    model: str | None = _setting(
+        "Model",
+        None,
+        "A built-in model, module:factory or file.py:factory. By default cnn for images, or mlp.",
+    )
+    norm: NormKind | None = _setting("Model", None, "A built-in model's normalisation layers.")
+    norm_groups: Count = _setting("Model", 2, "Groups, under norm=group.")
+    stem: Stem | None = _setting("Model", None, "A ResNet's start: 3×3, or 7×7 with stride 2 and pooling.")
+
+    local_epochs: Count | None = _setting("Local training", None, "Epochs in each task. By default 1.")
+    local_steps: Count | None = _setting("Local training", None, "Steps in each task, in place of epochs.")
+    batch_size: Count = _setting("Local training", 32, "Examples in each step.")
+    lr: Positive = _setting("Local training", 0.05, "The clients' learning rate.")
+    optimizer: LocalOptimizer = _setting("Local training", "sgd", "The clients' optimiser.")
+    momentum: BelowOne = _setting("Local training", 0.0, "The clients' momentum; under adam, β₁ (0.9 if 0).")
+    nesterov: bool = _setting("Local training", False, "Use Nesterov's momentum.")
+    weight_decay: NonNegative = _setting("Local training", 0.0, "Added to the gradient, times the weights.")
+    clip: Positive | None = _setting("Local training", None, "The largest norm of a step's gradient.")
+    keep_optimizer: bool = _setting("Local training", False, "Each client keeps its optimiser's state.")
+    loss: Loss | None = _setting("Local training", None, "By default cross-entropy, or squared-error.")
+    lr_schedule: Literal["constant", "step", "cosine", "half-life"] | None = _setting(
+        "Local training", None, "How lr changes over rounds."
+    )
+    milestones: tuple[Count, ...] = _setting("Local training", (), "Rounds after which lr is cut by gamma.")
+    gamma: Positive = _setting("Local training", 0.1, "The factor at each milestone.")
+    half_life: Positive | None = _setting("Local training", None, "Rounds in which lr halves.")
+
+    fleet: str = _setting("Fleet", "uniform", "A preset fleet or a CSV file.")
+    jitter: NonNegative | None = _setting("Fleet", None, "Every device's spread of timings.")
+    availability: Chance | None = _setting("Fleet", None, "Every device's chance of being online.")
+    failure: Chance | None = _setting("Fleet", None, "Every device's chance of dropping out of a task.")
+    server_gflops: Annotated[float, Field(gt=0, allow_inf_nan=True)] = _setting(
+        "Fleet", 100.0, "The simulated server's compute rate."
+    )
+
+    rounds: Count | None = _setting(
+        "Run", None, "Rounds to run: by default 20, 1000 with a target, and no limit with max_seconds."
+    )
+    max_seconds: Positive | None = _setting("Run", None, "Stop at this simulated time.")
+    target_accuracy: Share | None = _setting("Run", None, "Stop at this accuracy, from 0 to 1.")
+    eval_every: Count = _setting("Run", 1, "Rounds between evaluations. The last round is always evaluated.")
+    eval_batch_size: Count = _setting("Run", 128, "Examples in each batch of an evaluation.")
+    log_batches: bool = _setting("Run", False, "Log every batch's loss and accuracy.")
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = _setting("Run", 0, "The seed of every random choice.")
+    engine: Literal["processes", "inline"] = _setting("Run", "processes", "Where tasks run.")
+    workers: Count | None = _setting("Run", None, "Worker processes. By default one for each core or GPU.")
+    device: tuple[str, ...] = _setting("Run", ("cpu",), "A torch device, or several to spread workers over.")
+    state_memory_mb: NonNegative = _setting("Run", 512.0, "Memory for clients' state; the rest goes to disk.")
+    checkpoint_seconds: NonNegative | None = _setting(
+        "Run", None, "Wall seconds between checkpoints. By default, as often as costs about 2% of the run."
+    )
+
+    # The settings that the algorithm's recipe adds.
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    def flat(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in NAMES}
+        return {"algorithm": self.algorithm, **self.options, **values}
+
+
+NAMES = tuple(name for name in Settings.model_fields if name != "options")
+# They decide where and how fast a run goes, and not what it computes.
+PLACEMENT = ("engine", "workers", "device", "state_memory_mb", "checkpoint_seconds")
+STOPS = ("rounds", "max_seconds", "target_accuracy")
+
+
+def group_of(name: str) -> str:
+    extra = Settings.model_fields[name].json_schema_extra
+    assert isinstance(extra, dict)
+    return str(extra["group"])

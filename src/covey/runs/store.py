@@ -1,0 +1,90 @@
+"""The clients' accepted state: in memory up to a cap, and beyond that on disk.
+
+Each state has a file of its own, named by client and task, which is never rewritten. A checkpoint
+therefore writes only the states that changed, and the files that it names stay until the next one.
+"""
+
+from collections import OrderedDict
+from pathlib import Path
+
+from covey.core.client import Edits, State, edited
+from covey.core.schema import Schema
+from covey.errors import require
+from covey.runs.files import sync, writing
+from covey.runs.trees import load_tree, save_tree
+
+Index = list[tuple[int, int]]  # each client that has state, with the task that left it
+
+
+class ClientStore:
+    def __init__(self, folder: Path, schema: Schema, memory_bytes: float) -> None:
+        self._folder, self._schema, self._cap = folder, schema, memory_bytes
+        self._tasks: dict[int, int] = {}
+        self._unwritten: OrderedDict[int, State] = OrderedDict()  # oldest first
+        self._written: OrderedDict[int, State] = OrderedDict()
+        self._bytes = 0
+        self._files: set[Path] = set()
+        self._checkpointed: set[Path] = set()
+
+    def get(self, client: int) -> State:
+        if client not in self._tasks:
+            return {}
+        cached = self._unwritten.get(client) or self._written.get(client)
+        # Not cached on reading, since the task that asks is about to replace it.
+        return cached or load_tree(self._path(client))
+
+    def commit(self, client: int, task: int, edits: Edits) -> None:
+        state = edited(self.get(client), edits, self._schema)
+        self._forget(client)
+        self._tasks[client], self._unwritten[client] = task, state
+        self._bytes += _size(state)
+        while self._bytes > self._cap:
+            if not self._written:
+                self._write(next(iter(self._unwritten)))
+            self._bytes -= _size(self._written.popitem(last=False)[1])
+
+    def flush(self) -> Index:
+        """Makes every state durable, for a checkpoint that stores the returned index."""
+        for client in list(self._unwritten):
+            self._write(client)
+        if new := {self._path(client) for client in self._tasks} - self._checkpointed:
+            for path in (*new, self._folder):
+                sync(path)
+        return list(self._tasks.items())
+
+    def checkpointed(self) -> None:
+        """Once the checkpoint is safe, the files that only its predecessor needed can go."""
+        self._checkpointed = {self._path(client) for client in self._tasks}
+        for path in self._files - self._checkpointed:
+            path.unlink(missing_ok=True)
+        self._files = set(self._checkpointed)
+
+    def restore(self, index: Index) -> None:
+        """Rolls back to a checkpoint."""
+        self._tasks = dict(index)
+        self._files = set(self._folder.glob("*"))
+        for path in map(self._path, self._tasks):
+            require(path in self._files, f"{path} is missing. Restore it from a backup.")
+        self.checkpointed()
+
+    def _path(self, client: int) -> Path:
+        return self._folder / f"{client}-{self._tasks[client]}.safetensors"
+
+    def _write(self, client: int) -> None:
+        with writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+        save_tree(self._path(client), self._unwritten[client], durable=False)
+        self._files.add(self._path(client))
+        self._written[client] = self._unwritten.pop(client)
+
+    def _forget(self, client: int) -> None:
+        if client not in self._tasks:
+            return
+        self._bytes -= _size(self._unwritten.pop(client, {})) + _size(self._written.pop(client, {}))
+        if (path := self._path(client)) in self._files and path not in self._checkpointed:
+            self._files.remove(path)
+            path.unlink()
+
+
+def _size(state: State) -> int:
+    return sum(values.nbytes for tensors in state.values() for values in tensors.values())

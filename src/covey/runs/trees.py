@@ -1,0 +1,60 @@
+"""Nested dictionaries, lists, numbers and arrays in one safetensors file. Nothing is pickled.
+
+The metadata holds the format's version and the tree as JSON, where {"$array": [key, type, shape]} stands
+for the bytes under that key. An array that appears several times is stored once.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from covey.core.examples import Array
+from covey.core.schema import dtype_named
+from covey.errors import InputError
+from covey.runs.files import write_atomically
+
+FORMAT = 1
+_ARRAY = "$array"
+
+
+def save_tree(path: Path, tree: Any, durable: bool = True) -> None:
+    keys: dict[int, str] = {}
+    stored: dict[str, Array] = {}
+
+    def stand_in(value: object) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if not isinstance(value, np.ndarray):
+            raise TypeError(f"a {type(value).__name__} cannot be stored")
+        if id(value) not in keys:
+            keys[id(value)] = str(len(keys))
+            stored[keys[id(value)]] = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        return {_ARRAY: [keys[id(value)], value.dtype.name, value.shape]}
+
+    metadata = {"format": str(FORMAT), "tree": json.dumps(tree, default=stand_in)}
+    write_atomically(path, safetensors.numpy.save(stored, metadata), durable)
+
+
+def load_tree(path: Path) -> Any:
+    arrays: dict[str, Array] = {}
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+
+            def restore(node: dict[str, Any]) -> Any:
+                if _ARRAY not in node:
+                    return node
+                key, dtype, shape = node[_ARRAY]
+                if key not in arrays:
+                    arrays[key] = file.get_tensor(key).view(dtype_named(dtype)).reshape(shape)
+                return arrays[key]
+
+            metadata = file.metadata()
+            if (version := int(metadata["format"])) <= FORMAT:
+                return json.loads(metadata["tree"], object_hook=restore)
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). Restore it from a backup.") from error
+    raise InputError(f"{path} has format {version}, and this Covey reads up to {FORMAT}. Upgrade Covey.")

@@ -1,0 +1,25 @@
+"""How many tasks go to a worker together."""
+
+from covey.core.batches import batch_sizes
+from covey.core.client import training_operations
+from covey.core.examples import Array
+from covey.core.plan import Plan
+from covey.core.schema import Schema
+from covey.core.slots.view import Projection
+from covey.simulation.workshop import Model
+
+# With this much training for each parameter, handing a block's sum over is a small part of its cost.
+_OPERATIONS_PER_PARAMETER = 2000
+_LARGEST = 20
+_FEWEST_BLOCKS = 4
+
+
+def block_size(plan: Plan, schema: Schema, model: Model, examples: Array) -> int:
+    """From the plan and the model, never from the number of workers, because it decides how sums round."""
+    if not plan.summable:
+        return 1
+    typical = max(int(examples.sum() // (examples > 0).sum()), 1)
+    trained = sum(batch_sizes(typical, plan.local, schema.needs_pairs))
+    operations = max(training_operations(model, Projection(schema), trained), 1)
+    enough = int(_OPERATIONS_PER_PARAMETER * schema.parameters / operations)
+    return max(min(enough, _LARGEST, plan.schedule.per_round // _FEWEST_BLOCKS), 1)

@@ -1,0 +1,48 @@
+"""A worker process: reads its set-up and then jobs from standard input, and answers on standard output."""
+
+import importlib
+import os
+import pickle
+import queue
+import sys
+import threading
+from typing import IO
+
+from covey.errors import describe
+from covey.simulation.engines import transport
+from covey.simulation.engines.arena import Arena
+from covey.simulation.workshop import Workshop
+
+
+def main(inbound: str, outbound: str, device: str, preload: str) -> None:
+    requests, answers = _private_pipes()
+    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
+    importlib.import_module(preload)  # while the coordinator is still busy with the same import
+    theirs, ours = Arena.open(inbound), Arena.open(outbound)
+    workshop, setup = None, inbox.get()
+    while True:
+        freed, job = pickle.loads(inbox.get())
+        for place in freed:
+            ours.free(place)
+        try:
+            workshop = workshop or Workshop(transport.loads(setup, theirs), device)
+            answer = transport.dumps((workshop.run(transport.loads(job, theirs)), None), ours.put)
+        except Exception as error:
+            answer = transport.dumps((None, describe(error)), ours.put)
+        transport.send(answers, answer)
+
+
+def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """Moves the pipes out of reach of a model that prints or reads."""
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return requests, answers
+
+
+def _listen(requests: IO[bytes], inbox: "queue.SimpleQueue[bytes]") -> None:
+    for message in transport.receive_all(requests):
+        inbox.put(message)
+    os._exit(0)  # the coordinator is gone, perhaps killed, so stop even in the middle of a job

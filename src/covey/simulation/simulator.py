@@ -1,0 +1,281 @@
+"""Drives the server under a virtual clock.
+
+A task's arrival depends on its reply's size, which is known only once it has run. So a block enters the
+agenda at the earliest time that it could arrive. When that comes up, the simulator waits for the engine,
+and moves the block to its true time. Until then workers run it in the background, soonest first.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+from covey.core import events, wire
+from covey.core.batches import batch_sizes
+from covey.core.client import Edits, State, training_operations
+from covey.core.events import Dropped, Status, Ticket
+from covey.core.messages import Task
+from covey.core.server import Server
+from covey.errors import RunError
+from covey.simulation.agenda import AT_ONCE, Agenda, Entry, Kind
+from covey.simulation.engines.base import Engine, Order
+from covey.simulation.fleet import Fleet
+from covey.simulation.flight import Flight
+from covey.simulation.workshop import Assignment, Model, Outcome, Trained, Training
+
+Record = dict[str, Any]
+
+_OPERATIONS_PER_MERGED_VALUE = 2
+
+
+class StateStore(Protocol):
+    """The clients' accepted state."""
+
+    def get(self, client: int) -> State: ...
+
+    def commit(self, client: int, task: int, edits: Edits) -> None: ...
+
+
+@dataclass
+class _Totals:
+    bytes_up: int = 0
+    bytes_down: int = 0
+    # Over the accepted replies of this round.
+    examples: int = 0
+    loss: float = 0.0
+    correct: float = 0.0
+
+
+class Simulator:
+    def __init__(
+        self,
+        server: Server,
+        model: Model,
+        engine: Engine,
+        store: StateStore,
+        fleet: Fleet,
+        server_gflops: float,
+        name: Callable[[int], str],
+    ) -> None:
+        self.server, self._model, self._engine, self._store = server, model, engine, store
+        self._fleet, self._server_gflops, self._name = fleet, server_gflops, name
+        self.now = 0.0
+        self.totals = _Totals()
+        self._agenda = Agenda([Entry(0.0, Kind.WAKE)])
+        self._flights: dict[int, Flight] = {}  # out, or accepted and waiting for a step
+        self._blocks: dict[int, list[int]] = {}  # by first task
+        self._orders: dict[int, Order] = {}
+        self._edits: dict[int, Edits] = {}
+
+    def wait(self) -> float:
+        """Blocks until the next event is known, and gives its time. It is safe to interrupt."""
+        while True:
+            entry = self._agenda.first()
+            if entry.kind == Kind.WAKE:
+                return max(self.now, entry.time)
+            if entry.task not in (self._blocks if entry.kind == Kind.BLOCK else self.server.tickets):
+                self._agenda.pop()  # given up since
+                continue
+            if entry.kind == Kind.DROPOUT:
+                return max(self.now, entry.time)
+            arrival = self._resolve(entry.task)
+            # Where the round waits for all, the order of arrival is of no consequence. Taking blocks in
+            # the order in which they fold means that none has to be held.
+            if arrival <= entry.time or self.server.plan.summable:
+                return max(self.now, arrival)
+            self._agenda.pop()
+            self._agenda.add(entry._replace(time=arrival))
+
+    def step(self) -> list[Record]:
+        """Handles the next event, and gives the log's new records."""
+        self.now = self.wait()
+        entry, records = self._agenda.pop(), []
+        if entry.kind == Kind.WAKE:
+            happened: list[events.Event] = [events.Woken(self._online)]
+        elif entry.kind == Kind.DROPOUT:
+            self._flights[entry.task].cut(entry.time)
+            happened = [Dropped(entry.task, Status.LOST, "the client dropped out")]
+        else:
+            happened = self._arrive(entry.task)
+        for event in happened:
+            for action in self.server.handle(event, self.now):
+                records += self._act(action)
+        return records
+
+    def unfinished(self) -> list[Record]:
+        """Records for the tasks that no step has used yet, as they stand now. Changes nothing."""
+        records = []
+        for flight in map(replace, self._flights.values()):
+            out = flight.task in self.server.tickets
+            if out:
+                flight.cut(self.now)
+                flight.bytes_up, flight.metrics = 0, {}
+            else:
+                flight.waiting = self.now - flight.arrival
+            records.append(flight.record(self._name(flight.client), "unfinished" if out else Status.ACCEPTED))
+        return records
+
+    def _online(self, client: int) -> bool:
+        return self._fleet.online(self.server.seed, client, self.now)
+
+    def _act(self, action: events.Action) -> list[Record]:
+        match action:
+            case events.Dispatch(tickets):
+                self._launch(tickets)
+            case events.Settled():
+                return self._settle(action)
+            case events.Stepped(tasks):
+                return self._charge_step(tasks)
+            case events.RoundEnded(number):
+                return [self._close_round(number)]
+            case events.Wake(at):
+                self._agenda.add(Entry(AT_ONCE if at is None else at, Kind.WAKE))
+            case events.Starved():
+                self._agenda.add(Entry(self._fleet.next_change(self.now), Kind.WAKE))
+            case events.Halt(reason):
+                raise RunError(reason)
+        return []
+
+    def _launch(self, tickets: tuple[Ticket, ...]) -> None:
+        server, going = self.server, {}
+        for ticket in tickets:
+            task, pace = server.task(ticket), self._fleet.pace(server.seed, ticket.client, ticket.turn)
+            size = wire.length(task)
+            examples = sum(batch_sizes(ticket.examples, server.plan.local, server.schema.needs_pairs))
+            projection = server.plan.view.projection(server.schema, ticket.selection)
+            compute = pace.compute(training_operations(self._model, projection, examples))
+            flight = Flight(
+                ticket.task,
+                ticket.client,
+                ticket.round,
+                ticket.lr,
+                self.now,
+                size,
+                pace.download(size),
+                compute,
+            )
+            self._flights[ticket.task] = flight
+            self.totals.bytes_down += size
+            share = self._fleet.fails_at(server.seed, ticket.client, ticket.turn)
+            if share is None:
+                going[ticket.task] = task
+            else:
+                self._agenda.add(Entry(self.now + share * (flight.arrival - self.now), Kind.DROPOUT, task.id))
+        if going:
+            soonest = max(self._flights[task].arrival for task in going)
+            entry = Entry(self.now if server.plan.summable else soonest, Kind.BLOCK, min(going))
+            self._blocks[entry.task] = list(going)
+            self._agenda.add(entry)
+            self._submit(entry, list(going.values()))
+
+    def _submit(self, entry: Entry, tasks: list[Task]) -> None:
+        tickets = [self.server.tickets[task.id] for task in tasks]
+        self._orders[entry.task] = self._engine.submit(partial(self._job, tickets, tasks), entry)
+
+    def _job(self, tickets: list[Ticket], tasks: list[Task]) -> Training:
+        """Built only when a worker is free, so that just a few clients' state is in memory at once."""
+        assignments = [
+            Assignment(ticket, task, self._store.get(ticket.client))
+            for ticket, task in zip(tickets, tasks, strict=True)
+        ]
+        return Training(assignments, summed=self.server.plan.summable and len(assignments) > 1)
+
+    def _resolve(self, block: int) -> float:
+        """Waits for the block, and gives the time at which its last reply arrives."""
+        trained: Trained = self._engine.result(self._orders[block])
+        for task, outcome in trained.outcomes.items():
+            if outcome.reply is not None and not self._flights[task].bytes_up:
+                self._time(self.server.tickets[task], outcome)
+        return max(self._flights[task].arrival for task in trained.outcomes)
+
+    def _time(self, ticket: Ticket, outcome: Outcome) -> None:
+        assert outcome.reply is not None
+        flight, pace = (
+            self._flights[ticket.task],
+            self._fleet.pace(self.server.seed, ticket.client, ticket.turn),
+        )
+        flight.compute = max(flight.compute, pace.compute(outcome.reply.operations))
+        flight.upload = pace.upload(outcome.size)
+        flight.note(outcome.reply)
+        flight.bytes_up = outcome.size
+
+    def _arrive(self, block: int) -> list[events.Event]:
+        del self._blocks[block]
+        trained: Trained = self._engine.result(self._orders.pop(block))
+        valid = {task: outcome for task, outcome in trained.outcomes.items() if outcome.drop is None}
+        self._edits |= {task: outcome.edits for task, outcome in valid.items()}
+        happened: list[events.Event] = [o.drop for o in trained.outcomes.values() if o.drop]
+        if trained.tally.totals:
+            return [*happened, events.Summed(tuple(valid), trained.tally)]
+        return happened + [events.Replied(outcome.reply) for outcome in valid.values() if outcome.reply]
+
+    def _settle(self, settled: events.Settled) -> list[Record]:
+        ticket, totals = settled.ticket, self.totals
+        flight, edits = self._flights[ticket.task], self._edits.pop(ticket.task, {})
+        if settled.status is Status.LATE:
+            flight.cut(self.now)
+            if self._blocks.pop(ticket.task, None):
+                self._engine.cancel(self._orders.pop(ticket.task))
+        totals.bytes_up += flight.bytes_up
+        if settled.status is not Status.ACCEPTED:
+            del self._flights[ticket.task]
+            return [flight.record(self._name(ticket.client), settled.status, reason=settled.reason)]
+        if edits:
+            self._store.commit(ticket.client, ticket.task, edits)
+        flight.metrics["staleness"] = settled.staleness
+        totals.examples += ticket.examples
+        totals.loss += ticket.examples * flight.metrics["loss"]
+        totals.correct += ticket.examples * flight.metrics["accuracy"]
+        return []
+
+    def _charge_step(self, tasks: tuple[int, ...]) -> list[Record]:
+        operations = _OPERATIONS_PER_MERGED_VALUE * self.server.schema.parameters * len(tasks)
+        seconds, records = operations / (self._server_gflops * 1e9), []
+        for flight in map(self._flights.pop, tasks):
+            flight.waiting, flight.server = self.now - flight.arrival, seconds
+            records.append(flight.record(self._name(flight.client), Status.ACCEPTED))
+        self.now += seconds
+        return records
+
+    def _close_round(self, number: int) -> Record:
+        totals = self.totals
+        self.totals = _Totals(totals.bytes_up, totals.bytes_down)
+        return {
+            "event": "round",
+            **self.position(),
+            "round": number,
+            "train_loss": totals.loss / totals.examples if totals.examples else math.nan,
+            "train_accuracy": totals.correct / totals.examples if totals.examples else math.nan,
+        }
+
+    def position(self) -> Record:
+        return {
+            "round": self.server.rounds,
+            "time": self.now,
+            "bytes_up": self.totals.bytes_up,
+            "bytes_down": self.totals.bytes_down,
+        }
+
+    def snapshot(self) -> dict[str, Any]:
+        """Replies in flight are left out: their tasks simply run again."""
+        return {
+            "server": self.server.snapshot(),
+            "now": self.now,
+            "totals": vars(self.totals),
+            "agenda": self._agenda.entries(),
+            "flights": [vars(flight) for flight in self._flights.values()],
+            "blocks": list(self._blocks.values()),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.server.restore(saved["server"])
+        self.now, self.totals = saved["now"], _Totals(**saved["totals"])
+        self._agenda = Agenda([Entry(*entry) for entry in saved["agenda"]])
+        self._flights = {flight["task"]: Flight(**flight) for flight in saved["flights"]}
+        self._blocks = {tasks[0]: tasks for tasks in saved["blocks"]}
+        for entry in self._agenda.entries():
+            if entry.kind == Kind.BLOCK and entry.task in self._blocks:
+                self._submit(
+                    entry, [self.server.task(self.server.tickets[t]) for t in self._blocks[entry.task]]
+                )

@@ -1,0 +1,131 @@
+"""The jobs that engines run, and the object that runs them in each worker."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+
+from covey.core import messages, wire
+from covey.core.batches import plain_batches
+from covey.core.client import Edits, State, perform
+from covey.core.events import Dropped, Status, Ticket
+from covey.core.intake import Intake
+from covey.core.learner import Costed, Learner, Score
+from covey.core.messages import Reply, Task
+from covey.core.schema import Tensors
+from covey.core.tally import Tally
+from covey.data import FederatedData
+from covey.errors import describe
+
+
+class Model(Costed, Protocol):
+    """A model in some tensor library, in a form that can be sent to a worker."""
+
+    def learner(self, device: str, frozen: Tensors) -> Learner: ...
+
+    def isolated(self) -> AbstractContextManager[None]:
+        """While it is open, the library is single-threaded; afterwards its global state is as before."""
+        ...
+
+
+@dataclass(frozen=True)
+class Setup:
+    intake: Intake
+    model: Model
+    frozen: Tensors
+    data: FederatedData
+
+
+@dataclass(frozen=True)
+class Assignment:
+    ticket: Ticket
+    task: Task
+    state: State
+
+
+@dataclass(frozen=True)
+class Training:
+    """A block of tasks. If `summed`, the worker checks the replies and returns their tally."""
+
+    assignments: list[Assignment]
+    summed: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One task's result. In a summed block, the reply has lost its tensors to the tally."""
+
+    reply: Reply | None = None
+    size: int = 0  # of the whole reply on the wire
+    edits: Edits = field(default_factory=dict)
+    drop: Dropped | None = None
+
+
+@dataclass(frozen=True)
+class Trained:
+    outcomes: dict[int, Outcome]
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Scores a stretch of the test set or, if `held_out`, each of a stretch of clients."""
+
+    weights: Tensors
+    held_out: bool
+    span: range
+    batch_size: int
+
+
+Job = Training | Scoring
+
+
+class Workshop:
+    def __init__(self, setup: Setup, device: str) -> None:
+        self._setup = setup
+        with setup.model.isolated():
+            self._learner = setup.model.learner(device, setup.frozen)
+
+    def run(self, job: Job) -> Trained | list[Score]:
+        with self._setup.model.isolated():
+            if isinstance(job, Scoring):
+                return self._score(job)
+            tally = Tally()
+            outcomes = {a.task.id: self._train(a, tally if job.summed else None) for a in job.assignments}
+            return Trained(outcomes, tally)
+
+    def _train(self, assignment: Assignment, tally: Tally | None) -> Outcome:
+        intake, ticket = self._setup.intake, assignment.ticket
+        examples = self._setup.data.train(ticket.client)
+        try:
+            finished = perform(
+                intake.plan, intake.schema, self._learner, assignment.task, examples, assignment.state
+            )
+        except MemoryError:
+            raise  # the simulating machine's trouble, which must not pass for the client's
+        except Exception as error:
+            return Outcome(drop=Dropped(ticket.task, Status.FAILED, describe(error)))
+        reply, size = finished.reply, wire.length(finished.reply)
+        if tally is None:
+            return Outcome(reply, size, finished.edits)
+        update = intake.admit(ticket, reply, staleness=0)
+        brief = replace(reply, fields={f: v for f, v in reply.fields.items() if f == messages.BATCHES})
+        if isinstance(update, Dropped):
+            return Outcome(brief, size, drop=update)
+        intake.fold(tally, update)
+        return Outcome(brief, size, finished.edits)
+
+    def _score(self, job: Scoring) -> list[Score]:
+        data, local = self._setup.data, self._setup.intake.plan.local
+        if job.held_out:
+            sets = [data.held_out(client) for client in job.span]
+        else:
+            assert data.test is not None
+            sets = [data.test.subset(np.arange(job.span.start, job.span.stop))]
+        return [
+            self._learner.evaluate(job.weights, plain_batches(examples, job.batch_size, local), local)
+            if len(examples)
+            else Score()
+            for examples in sets
+        ]
