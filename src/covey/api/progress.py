@@ -59,9 +59,13 @@ class Display:
             limits = ((record["round"], settings.rounds), (record["time"], settings.max_seconds))
             done = max(value / limit for value, limit in limits if limit)
             self._bar.update(self._task, description=place, completed=done, status=status)
-        elif evaluated or time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
+        elif evaluated or self._silent_for_long(record["round"]):
             self._printed = time.monotonic()
             self.say(f"{place}  {status if evaluated else status.removeprefix(self._score)}")
+
+    def _silent_for_long(self, number: int) -> bool:
+        evaluation_follows = number % self._settings.eval_every == 0
+        return not evaluation_follows and time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES
 
 
 def _score(record: Record) -> str:

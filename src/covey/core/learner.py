@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from covey.core.batches import Batch
 from covey.core.examples import Array
 from covey.core.local import Local
@@ -85,3 +87,9 @@ class Learner(Costed, Protocol):
     def train(self, lesson: Lesson) -> Trained: ...
 
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score: ...
+
+
+def same_outputs(found: Array, expected: Array, itemsize: int) -> bool:
+    """Whether two models agree, up to what another kernel's rounding can do to numbers this wide."""
+    tolerance = (5e-2 if itemsize < 4 else 1e-3) * np.abs(expected).max()
+    return found.shape == expected.shape and np.allclose(found, expected, 0, tolerance, equal_nan=True)

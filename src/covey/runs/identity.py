@@ -4,9 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from covey.core.examples import Array
+from covey.core.learner import same_outputs
 from covey.core.schema import Schema, Tensors
 from covey.errors import InputError, require
 from covey.runs.settings import PLACEMENT, STOPS, Settings
@@ -42,12 +41,10 @@ class Identity:
             )
 
     def require_same_outputs(self, outputs: Array, schema: Schema) -> None:
-        # Loose enough for another processor's rounding.
-        coarse = any(schema[name].dtype.itemsize < 4 for name in schema.trainable)
-        tolerance = (5e-2 if coarse else 1e-3) * np.abs(self.outputs).max()
         require(
-            outputs.shape == self.outputs.shape
-            and np.allclose(outputs, self.outputs, rtol=0, atol=tolerance, equal_nan=True),
+            same_outputs(
+                outputs, self.outputs, min(schema[name].dtype.itemsize for name in schema.trainable)
+            ),
             f"The model has changed: it computes other outputs from the same weights. {_START_ANEW}",
         )
 

@@ -1,5 +1,6 @@
 """A module, with its tensors at hand by name and its inputs put in the form that it takes."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,17 @@ from covey.learners.torch.tensors import to_array, to_tensor
 class Feeding:
     input_dtype: torch.dtype
     channels_last: bool = False
+    pool_first: bool = False
+
+
+def _pool_before_relu(layers: nn.Sequential) -> None:
+    """The two commute, and after pooling there is a quarter as much to rectify."""
+    named = list(layers._modules.items())
+    for index in range(len(named) - 1):
+        (_, first), (_, second) = named[index : index + 2]
+        if type(first) is nn.ReLU and type(second) is nn.MaxPool2d:
+            named[index : index + 2] = named[index + 1], named[index]
+    layers._modules = OrderedDict(named)
 
 
 class Runner:
@@ -26,6 +38,8 @@ class Runner:
                 layer.weight.data = torch.empty_like(layer.weight, memory_format=layout).copy_(
                     layer.weight.data
                 )
+            elif feeding.pool_first and type(layer) is nn.Sequential:
+                _pool_before_relu(layer)
         self._places: dict[str, tuple[nn.Module, str]] = {}
         for name, _ in (
             *module.named_parameters(remove_duplicate=False),

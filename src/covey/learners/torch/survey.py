@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from covey.core.batches import Batch
 from covey.core.examples import Array
+from covey.core.learner import same_outputs
 from covey.core.local import Local, Loss
 from covey.core.schema import Role, Schema, Tensors, TensorSpec
 from covey.errors import InputError, describe, require
@@ -50,7 +51,7 @@ def survey(source: ModelSource, batch: Batch, local: Local) -> tuple[TorchModel,
 def probe(model: TorchModel, weights: Tensors, x: Array) -> Array:
     """Outputs in training mode, which tell two models with the same tensors apart."""
     with seeded(0), torch.no_grad():
-        runner = Runner(model.build(), replace(model.feeding, channels_last=False), _CPU)
+        runner = Runner(model.build(), Feeding(model.feeding.input_dtype), _CPU)
         runner.load(weights)
         runner.module.train()
         return to_array(runner.forward(x).double())
@@ -144,9 +145,25 @@ def _succeeds(runner: Runner, x: Array) -> bool:
 
 
 def _fastest_feeding(runner: Runner, x: Array) -> Feeding:
-    """Channels-last convolutions are faster, but code such as `x.view(n, -1)` refuses that layout."""
+    """Keeps each speed-up that leaves the outputs as they were.
+
+    Code such as `x.view(n, -1)` refuses channels-last, and code that indexes its layers minds their order.
+    """
+    feeding = runner.feeding
     if not any(isinstance(layer, nn.Conv2d) for layer in runner.module.modules()):
-        return runner.feeding
-    fast = replace(runner.feeding, channels_last=True)
-    runner.module.zero_grad()
-    return fast if _succeeds(Runner(runner.module, fast, _CPU), x) else runner.feeding
+        return feeding
+    plain = _outputs(runner, x)
+    for faster in ({"channels_last": True}, {"pool_first": True}):
+        runner.module.zero_grad()
+        trial = Runner(runner.module, replace(feeding, **faster), _CPU)  # type: ignore[arg-type]
+        if _succeeds(trial, x) and same_outputs(_outputs(trial, x), plain, feeding.input_dtype.itemsize):
+            feeding = trial.feeding
+    return feeding
+
+
+def _outputs(runner: Runner, x: Array) -> Array:
+    with seeded(0), torch.no_grad():
+        runner.module.eval()
+        outputs = to_array(runner.forward(x).double())
+    runner.module.train()
+    return outputs

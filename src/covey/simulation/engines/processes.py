@@ -50,7 +50,7 @@ class _Worker:
             env={**_KEEP_MEMORY, **os.environ, **_ONE_THREAD},
             pass_fds=() if sys.platform == "win32" else (shared.descriptor, self.arena.descriptor),
             # Out of reach of the terminal's Ctrl-C, which is the coordinator's to handle.
-            start_new_session=True,
+            process_group=None if sys.platform == "win32" else 0,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self._listener = threading.Thread(target=self._listen, args=(answers,), daemon=True)

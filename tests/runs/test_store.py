@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from toy import schema_of
+
+from covey import InputError
+from covey.core.regions import Grid, Patch
+from covey.core.schema import dtype_named
+from covey.runs import trees
+from covey.runs.store import ClientStore
+
+SCHEMA = schema_of({"w": np.zeros(100)})
+
+
+def edits(value):
+    return {"slot": {"w": Patch(np.full(100, float(value)))}}
+
+
+def files(folder):
+    return {path.name: path.stat().st_mtime_ns for path in folder.glob("*")}
+
+
+def test_state_beyond_the_cap_goes_to_disk_and_comes_back(tmp_path):
+    store = ClientStore(tmp_path, SCHEMA, memory_bytes=2 * 800)
+    for client in range(5):
+        store.commit(client, client, edits(client))
+    assert len(files(tmp_path)) == 3
+    store.commit(0, 9, {"slot": {"w": Patch(np.array([7.0]), Grid({0: np.array([1])}))}})
+    assert [store.get(client)["slot"]["w"][:2].tolist() for client in (0, 1, 4)] == [[0, 7], [1, 1], [4, 4]]
+    assert store.get(5) == {}
+
+
+def test_a_checkpoint_writes_only_what_changed_and_a_restore_rolls_back(tmp_path):
+    store = ClientStore(tmp_path, SCHEMA, memory_bytes=1e6)
+    for client in range(3):
+        store.commit(client, client, edits(client))
+    index = store.flush()
+    store.checkpointed()
+    before = files(tmp_path)
+    store.commit(1, 5, edits(50))
+    store.flush()
+    assert files(tmp_path).items() >= before.items()
+    assert files(tmp_path).keys() - before.keys() == {"1-5.safetensors"}
+
+    restored = ClientStore(tmp_path, SCHEMA, memory_bytes=1e6)
+    restored.restore(index)
+    assert files(tmp_path) == before
+    assert restored.get(1)["slot"]["w"][0] == 1
+
+
+def test_a_tree_keeps_types_shapes_and_sharing(tmp_path):
+    shared = np.arange(6).reshape(2, 3).T.astype(dtype_named("bfloat16"))
+    trees.save_tree(tmp_path / "t", {"a": [shared, shared], "count": np.array(3), "when": -np.inf})
+    tree = trees.load_tree(tmp_path / "t")
+    assert tree["a"][0] is tree["a"][1]
+    assert (tree["a"][0].dtype, tree["a"][0].tolist()) == (shared.dtype, shared.tolist())
+    assert (tree["count"].shape, tree["when"]) == ((), -np.inf)
+
+
+def test_a_newer_format_is_named(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(trees, "FORMAT", 99)
+        trees.save_tree(tmp_path / "t", {})
+    with pytest.raises(InputError, match="format 99"):
+        trees.load_tree(tmp_path / "t")

@@ -1,0 +1,110 @@
+import gc
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from small import BLOBS, PICTURES, bits, story
+from torch import nn
+
+from covey import RunError
+from covey.simulation.engines import transport
+from covey.simulation.engines.arena import Arena
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"model": "mlp", "clients": 16, "per_round": 16, "failure": 0.1},
+        {"model": "lenet", "norm": "batch", "algorithm": "fedbuff", "per_round": 4, "keep_optimizer": True},
+    ],
+)
+def test_any_number_of_workers_gives_the_same_bits(run, plan):
+    settings = {
+        "rounds": 3,
+        "fleet": "edge",
+        "jitter": 0.3,
+        "momentum": 0.5,
+        "holdout": 0.2,
+        **plan,
+        **PICTURES,
+    }
+    inline, spread = run(**settings), run(**settings, engine="processes", workers=3, device="cpu,cpu:0")
+    assert bits(inline) == bits(spread) == bits(run(**settings))
+    assert story(inline) == story(spread)
+    assert bits(run(**settings, seed=1)) != bits(inline)
+
+
+def dying(marker, once):
+    coordinator = os.getpid()
+
+    class Dying(nn.Linear):
+        def forward(self, x):
+            if os.getpid() != coordinator and not (once and marker.exists()):
+                marker.touch()
+                os._exit(9)
+            return super().forward(x)
+
+    return lambda: Dying(6, 3)
+
+
+def leftovers():
+    gc.collect()
+    children = Path(f"/proc/self/task/{threading.get_native_id()}/children").read_text().split()
+    return children, [
+        line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:covey" in line
+    ]
+
+
+@linux
+def test_a_dead_worker_is_replaced_and_nothing_is_left_behind(run, tmp_path):
+    settings = {"model": dying(tmp_path / "died", once=True), "rounds": 3, "data": BLOBS["data"]}
+    before = leftovers()
+    result = run(**settings, engine="processes", workers=1)
+    assert any("exit status 9" in notice["message"] for notice in result.events("notice"))
+    assert bits(result) == bits(run(**settings))
+    assert leftovers() == before
+
+
+def test_a_job_that_kills_every_worker_stops_the_run(run, tmp_path):
+    with pytest.raises(RunError, match="3 workers died on the same job"):
+        run(model=dying(tmp_path / "died", once=False), engine="processes", workers=1, **BLOBS)
+
+
+def test_a_class_typed_at_a_prompt_needs_no_main_guard(tmp_path):
+    code = """
+import covey, torch
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(784, 10)
+    def forward(self, x):
+        print("a model may print")
+        return self.layer(x.flatten(1))
+print(covey.run(model=Net(), rounds=2, per_round=2, workers=1, progress=False).accuracy)
+"""
+    done = subprocess.run(
+        [sys.executable, "-"], input=code, cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert float(done.stdout.splitlines()[-1]) > 0.5
+
+
+def test_shared_memory_is_reused_only_once_an_array_and_its_views_are_gone():
+    arena, released = Arena.create(), []
+    publish, array = transport.Publisher(arena), np.arange(10_000.0).reshape(100, 100).T
+    message = transport.dumps({"a": array, "again": array}, publish)
+    place, received = publish(array), transport.loads(message, arena, released.append)
+    assert len(message) < 500
+    np.testing.assert_array_equal(received["a"], array)
+    row = received["again"][3]
+    del received
+    assert not released
+    del row, array
+    assert released == [place]
+    assert arena.put(np.ones(10_000)) == place
+    arena.close()
