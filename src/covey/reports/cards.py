@@ -14,7 +14,8 @@ MAX_REASONS = 3
 
 _STATUS_MEANINGS = {
     "accepted": "The server used the reply.",
-    "late": "The round closed without it.",
+    "late": "Its deadline passed, or the round closed without it.",
+    "unfinished": "It was still out when the run ended.",
     "lost": "The client dropped out.",
     "failed": "The client raised an error.",
     "rejected": "The reply was invalid.",

@@ -147,7 +147,7 @@ def _status_marks(status: str, tasks: list[Task], rows: dict[int, int], unit: Un
         "marker": {
             "symbol": STATUS_SYMBOLS.get(status, "square"),
             "size": 11,
-            "color": colour("ink" if status == "late" else "red"),
+            "color": colour("ink" if status in ("late", "unfinished") else "red"),
             "line": {"color": colour("card"), "width": 1},
         },
         "hovertext": [_hover(task, task.reason) for task in tasks],

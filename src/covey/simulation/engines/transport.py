@@ -1,10 +1,13 @@
 """Messages between a simulation and its own workers: pickles on a pipe, with large arrays in an arena."""
 
+import functools
 import io
 import pickle
 import struct
+import sys
 import weakref
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import IO, Any
 
 import cloudpickle
@@ -57,7 +60,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.nbytes >= _SHARED_FROM_BYTES and not value.dtype.hasobject:
             return _shared, (tuple(self.share(value)), value.shape, value.dtype)
-        return super().reducer_override(value)
+        module = sys.modules.get(value.__module__) if isinstance(value, type | FunctionType) else None
+        if module is None or _importable(module.__name__):
+            return super().reducer_override(value)
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            return super().reducer_override(value)
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+@functools.cache
+def _importable(module: str) -> bool:
+    """False for code that was loaded straight from a file, which a worker could not find by name."""
+    package = module.partition(".")[0]
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)
 
 
 class _Unpickler(pickle.Unpickler):
