@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from covey.core import events, wire
-from covey.core.client import edited, perform
-from covey.core.examples import Examples
+from covey.core.client import perform
+from covey.core.examples import ClientData, Examples
 from covey.core.learner import Score, Trained
+from covey.core.memory import edited
 from covey.core.messages import NO_TASK
 from covey.core.schema import Schema, TensorSpec
 from covey.core.server import Server
@@ -23,16 +24,22 @@ class NumpyLearner:
     def train(self, lesson):
         local, adjust = lesson.local, lesson.adjustments
         weights, velocity, losses = dict(lesson.weights), dict(lesson.optimizer_state.get("momentum", {})), []
+        sums = dict.fromkeys(adjust.sum_gradients, 0)
         for x, y in lesson.batches:
             loss, gradients = self.loss_and_gradient(weights, x, y)
             losses.append(loss)
+            sums = {name: total + gradients[name] for name, total in sums.items()}
             for name, gradient in gradients.items():
                 gradient = gradient + adjust.shift.get(name, 0) + local.weight_decay * weights[name]
                 gradient = gradient + adjust.pull * (weights[name] - adjust.anchor[name])
-                velocity[name] = local.momentum * velocity.get(name, 0) + gradient
-                weights[name] = weights[name] - lesson.lr * velocity[name]
-        kept = {"momentum": velocity} if local.keep_optimizer else {}
-        return Trained(weights, np.array(losses), np.full(len(losses), np.nan), kept)
+                velocity[name] = adjust.momentum.get(name, local.momentum) * velocity.get(name, 0) + gradient
+                weights[name] = weights[name] - lesson.lr * (velocity[name] + adjust.step_shift.get(name, 0))
+        kept = {"momentum": velocity} if lesson.return_state else {}
+        return Trained(weights, np.array(losses), np.full(len(losses), np.nan), kept, sums)
+
+    def gradient(self, lesson):
+        x, y = map(np.concatenate, zip(*lesson.batches, strict=True))
+        return self.loss_and_gradient(lesson.weights, x, y)[1]
 
     def evaluate(self, weights, batches, local):
         scores = [
@@ -83,12 +90,14 @@ class Site:
     """A client that learns whether its reply was accepted only from its next task, as a real one must."""
 
     def __init__(self, examples):
-        self.examples, self.states = examples, {NO_TASK: {}}
+        self.examples, self.ready_made, self.states = examples, None, {NO_TASK: {}}
 
     def answer(self, plan, schema, learner, encoded):
         task = wire.decode(encoded)
         state = self.states[task.last_accepted]
-        finished = perform(plan, schema, learner, task, self.examples, state)
+        finished = perform(
+            plan, schema, learner, task, ClientData(self.examples, None, self.ready_made), state
+        )
         self.states = {task.last_accepted: state, task.id: edited(state, finished.edits, schema)}
         return wire.encode(finished.reply)
 

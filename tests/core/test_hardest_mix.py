@@ -1,6 +1,6 @@
 """Buffered asynchrony, sub-models, control variates, 8-bit messages and lost replies, all at once.
 
-The three parts are written here against the slots alone, as a user's would be.
+The view and the codec are written here against the slots alone, as a user's would be.
 """
 
 from dataclasses import dataclass
@@ -14,9 +14,8 @@ from covey.core.local import Local
 from covey.core.plan import Plan
 from covey.core.regions import Grid, Patch
 from covey.core.slots.codec import Codec, expect
-from covey.core.slots.rule import Reduction, Rule, SideData
 from covey.core.slots.view import Projection, View
-from covey.parts import Buffered, Mean, Mix, Polynomial, Rounds
+from covey.parts import Buffered, ControlVariates, Mean, Mix, Polynomial, Rounds
 
 HIDDEN_AXIS = {"first": 0, "second": 1}
 
@@ -43,21 +42,6 @@ class SomeHiddenUnits(View):
         return HiddenUnits(schema, selection["kept"])
 
 
-class Controls(Rule):
-    name = "controls"
-
-    def side_data(self, schema):
-        return SideData(schema.trainable, Reduction.POPULATION_MEAN, sent_down=True)
-
-    def adjust(self, briefing, adjustments):
-        adjustments.add_shift({name: c - briefing.memory[name] for name, c in briefing.received.items()})
-
-    def report(self, briefing, change):
-        return {
-            name: -c - change[name] / (briefing.steps * briefing.lr) for name, c in briefing.received.items()
-        }
-
-
 class EightBits(Codec):
     def encode(self, values, dtype, seed):
         scale = np.array(np.abs(values).max() / 127 or 1.0)
@@ -73,7 +57,7 @@ def federation(schedule, merge):
         schedule,
         Local(lr=0.03, batch_size=4),
         view=SomeHiddenUnits(),
-        rules=[Controls()],
+        rules=[ControlVariates()],
         downlink=EightBits(),
         uplink=EightBits(),
         merge=merge,

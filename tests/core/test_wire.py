@@ -24,7 +24,7 @@ REPLY = Reply(7, 20, 3, 1e9, 0.25, 0.5, {"change": {"w": (np.ones((2, 3), np.flo
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(fields)
 def test_a_message_round_trips_and_its_length_is_known_without_encoding(fields):
-    task = Task(3, 2, -1, 2**62, 0.1, fields)
+    task = Task(3, 2, -1, 2**62, 0.1, fields=fields)
     encoded = wire.encode(task)
     decoded = wire.decode(encoded)
     assert wire.length(task) == len(encoded)

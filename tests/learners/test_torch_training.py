@@ -41,7 +41,7 @@ def test_training_over_two_tasks_matches_torch_optim(options):
     weights, state = start, {}
     for batches in (BATCHES[:3], BATCHES[3:]):
         trained = learner.train(
-            Lesson(weights, batches, local, 0.05, 0, Adjustments(start, 0.7, shift), state)
+            Lesson(weights, batches, local, 0.05, 0, Adjustments(start, 0.7, shift), state, True)
         )
         weights, state = (
             {name: values.copy() for name, values in trained.weights.items()},
@@ -115,3 +115,32 @@ def test_a_speed_up_is_used_only_where_the_model_allows_it():
     x, y = blobs(4, features=36)
     feedings = [learner_for(m, Local(), (x.reshape(4, 1, 6, 6), y))[0].feeding for m in (Viewing, Indexing)]
     assert [(f.channels_last, f.pool_first) for f in feedings] == [(False, True), (True, False)]
+
+
+class Wide(nn.Module):
+    """Its large layer is used twice, before an in-place activation, and once through its weight alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.enter, self.large, self.head = nn.Linear(6, 400), nn.Linear(400, 400), nn.Linear(400, 3)
+
+    def forward(self, x):
+        hidden = self.large(self.large(self.enter(x)).relu_())
+        return self.head(hidden + hidden @ self.large.weight)
+
+
+@pytest.mark.parametrize("momentum", [0, 0.5])
+def test_large_linear_layers_train_as_under_torch_optim(momentum):
+    local = Local(momentum=momentum)
+    model, learner, start = learner_for(Wide, local)
+    shift = {"large.weight": np.full((400, 400), 1e-3, np.float32)}
+    trained = learner.train(Lesson(start, BATCHES, local, 0.05, 0, Adjustments(start, shift=shift)))
+    module = model.build()
+    optimizer = torch.optim.SGD(module.parameters(), 0.05, momentum)
+    for x, y in BATCHES:
+        optimizer.zero_grad()
+        functional.cross_entropy(module(torch.tensor(x)), torch.tensor(y)).backward()
+        module.large.weight.grad += 1e-3
+        optimizer.step()
+    for name, expected in module.state_dict().items():
+        np.testing.assert_allclose(trained.weights[name], expected, atol=1e-6)

@@ -7,11 +7,38 @@ from collections.abc import Callable, Mapping
 
 from covey.algorithms.asynchronous import fedasync, fedbuff
 from covey.algorithms.averaging import fedadagrad, fedadam, fedavg, fedavgm, fedprox, fedyogi
+from covey.algorithms.drift import feddyn, fednova, fedpvr, scaffold
 from covey.core.plan import Plan
 
 Recipe = Callable[..., Plan]
 
-_RECIPES: tuple[Recipe, ...] = (fedavg, fedprox, fedavgm, fedadam, fedyogi, fedadagrad, fedasync, fedbuff)
+_RECIPES: tuple[Recipe, ...] = (
+    fedavg,
+    fedprox,
+    fedavgm,
+    fedadam,
+    fedyogi,
+    fedadagrad,
+    fedasync,
+    fedbuff,
+    scaffold,
+    fedpvr,
+    feddyn,
+    fednova,
+)
 ALGORITHMS: Mapping[str, Recipe] = {recipe.__name__.replace("_", "-"): recipe for recipe in _RECIPES}
 
-__all__ = ["fedadagrad", "fedadam", "fedasync", "fedavg", "fedavgm", "fedbuff", "fedprox", "fedyogi"]
+__all__ = [
+    "fedadagrad",
+    "fedadam",
+    "fedasync",
+    "fedavg",
+    "fedavgm",
+    "fedbuff",
+    "feddyn",
+    "fednova",
+    "fedprox",
+    "fedpvr",
+    "fedyogi",
+    "scaffold",
+]

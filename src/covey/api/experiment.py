@@ -1,18 +1,19 @@
 """Everything about a run that needs no tensor library: its fleet, data and plan, and resolved settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from covey.api.request import Request
-from covey.core.batches import Batch, prepare
+from covey.core.batches import Batch
 from covey.core.local import Local
 from covey.core.plan import Plan
 from covey.data import FederatedData, federate, from_arrays, load
+from covey.data.ready_made import load_ready_made
 from covey.errors import InputError, require, unknown
 from covey.models import MODELS, describe_network
-from covey.runs.planning import build_plan, plan_settings
+from covey.runs.planning import build_plan, plan_settings, ready_made_path
 from covey.runs.settings import Settings
 from covey.simulation.fleet import Fleet
 from covey.simulation.fleet_file import load_fleet
@@ -33,8 +34,7 @@ class Experiment:
 
     def trial_batch(self) -> Batch:
         examples = self.data.train(int(self.data.sizes.argmax()))
-        x, y = examples.take(np.arange(_TRIAL_EXAMPLES) % len(examples))
-        return prepare(x, self.plan.local), y
+        return examples.take(np.arange(_TRIAL_EXAMPLES) % len(examples))
 
 
 def prepare_experiment(request: Request) -> Experiment:
@@ -49,6 +49,8 @@ def prepare_experiment(request: Request) -> Experiment:
     else:
         plan = build_plan(settings, request.algorithm, data.clients)
     _check(plan.local, settings, data)
+    if ready_made_path(settings):
+        data = replace(data, ready_made=load_ready_made(settings.synthetic or "", data))
     require(
         plan.schedule.per_round <= data.clients,
         f"per_round is {plan.schedule.per_round}, and there are only {data.clients} clients. "
@@ -103,6 +105,7 @@ def _check(local: Local, settings: Settings, data: FederatedData) -> None:
             settings.target_accuracy is None,
             "The targets are quantities, so there is no accuracy to stop on. Drop target_accuracy.",
         )
+        require(settings.conformal is None, "Conformal sets need classes, and the targets are quantities.")
     require(
         len(shape) >= 2 or not (local.crop or local.flip),
         f"crop and flip need images, and each example has shape {shape}. Drop them.",

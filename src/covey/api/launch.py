@@ -10,6 +10,7 @@ from covey.api.progress import Display
 from covey.api.request import Request
 from covey.api.result import Result
 from covey.api.session import Session
+from covey.core.batches import prepare
 from covey.core.schema import Role
 from covey.core.server import Server
 from covey.runs.configuration import to_toml
@@ -46,13 +47,14 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
         batch = experiment.trial_batch()
         source = ModelSource(experiment.model, data.input_shape, data.outputs, settings.seed)
         model, weights = survey(source, batch, plan.local)
+        trial = prepare(batch[0], plan.local)
         schema, prints = model.schema, (data.fingerprint(), experiment.fleet.fingerprint())
         if folder and resuming and (folder.start.exists() or folder.checkpoint.exists()):
             identity = Identity(**load_tree(folder.start))
             identity.require_same_inputs(settings, *prints, schema)
-            identity.require_same_outputs(probe(model, identity.weights, batch[0]), schema)
+            identity.require_same_outputs(probe(model, identity.weights, trial), schema)
         else:
-            outputs = probe(model, weights, batch[0])
+            outputs = probe(model, weights, trial)
             identity = Identity(settings.flat(), *prints, described(schema), weights, outputs)
 
         blocks = block_size(plan, schema, model, data.sizes)

@@ -16,6 +16,7 @@ class Ledger:
     evaluated_round: int = 0
     scores: dict[str, Any] = field(default_factory=dict)  # of the last evaluation
     best_accuracy: float = math.nan
+    stages: dict[str, Any] = field(default_factory=dict)
     tasks: dict[str, int] = field(default_factory=dict)
     round_seconds: list[float] = field(default_factory=list)
     wall_seconds: float = 0.0  # up to the last checkpoint
@@ -37,7 +38,7 @@ class Ledger:
     def note_evaluation(self, number: int, evaluation: Evaluation) -> Record:
         """Gives the scores for the log."""
         scores = {"loss": evaluation.test.loss, "accuracy": evaluation.test.accuracy}
-        if evaluation.clients:
+        if evaluation.held_out.examples:
             scores |= {
                 "held_out_loss": evaluation.held_out.loss,
                 "held_out_accuracy": evaluation.held_out.accuracy,
@@ -58,4 +59,5 @@ class Ledger:
             "seconds_per_round": statistics.median(steady) if steady else math.nan,
             "checkpoint_wall_seconds": self.checkpoint_seconds,
             "tasks": self.tasks,
+            **self.stages,
         }

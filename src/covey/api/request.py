@@ -10,8 +10,13 @@ from covey.core.plan import Plan
 from covey.errors import InputError, require
 from covey.runs.configuration import Values, anchored, named_recipe, overridden, respelled, validated
 from covey.runs.planning import plan_settings
-from covey.runs.settings import PYTHON_OBJECT, Settings
+from covey.runs.settings import NAMES, PYTHON_OBJECT, Settings, group_of
 
+_ADDED_TO_PLANS = [
+    "normalize",
+    "drift_diversity",
+    *(n for n in NAMES if group_of(n) == "Synthetic shuffling"),
+]
 _OBJECTS = ("algorithm", "model", "data")
 
 
@@ -47,7 +52,7 @@ def gather(base: Values, given: Values) -> Request:
         algorithm = named_recipe(values.get("algorithm", "fedavg"))
         values["algorithm"] = names[algorithm]
     if isinstance(algorithm, Plan):
-        if clashing := sorted(given.keys() & {*plan_settings(algorithm), "normalize"}):
+        if clashing := sorted(given.keys() & {*plan_settings(algorithm), *_ADDED_TO_PLANS}):
             raise InputError(f"The plan already decides {', '.join(clashing)}. Set that in the plan.")
     else:
         require(callable(algorithm), f"An algorithm is a name, a recipe or a Plan, not {algorithm!r}.")

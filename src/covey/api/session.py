@@ -15,6 +15,7 @@ from covey.runs.folder import RunFolder
 from covey.runs.log import EventLog, Record, read_events
 from covey.runs.store import ClientStore
 from covey.runs.trees import load_tree, save_tree
+from covey.simulation.calibration import calibrate
 from covey.simulation.engines.base import Engine
 from covey.simulation.evaluation import evaluate
 from covey.simulation.simulator import Simulator
@@ -99,6 +100,7 @@ class Session:
         self._record(simulator.unfinished())
         if stopped_by == "max_seconds" or ledger.evaluated_round != server.rounds:
             self._evaluate()
+        calibration = self._calibration()
         self._folder.write_model(server.weights)
         ledger.wall_seconds = time.perf_counter() - self._began
         summary = {
@@ -109,6 +111,7 @@ class Session:
             "bytes_down": simulator.totals.bytes_down,
             "parameters": server.schema.parameters,
             "stopped_by": stopped_by,
+            **calibration,
         }
         page = render_report(read_events(self._folder.events), self._settings.flat(), log.finite(summary))
         write_atomically(self._folder.report, page.encode(errors="replace"), durable=False)
@@ -124,6 +127,16 @@ class Session:
         self._record([{"event": "evaluation", **self._simulator.position(), **scores}])
         self._round_began += time.perf_counter() - began
 
+    def _calibration(self) -> dict[str, Any]:
+        settings, weights, data = self._settings, self._simulator.server.weights, self._experiment.data
+        if settings.conformal is None:
+            return {}
+        with self._interrupts.allowed():
+            sets = calibrate(
+                self._engine, weights, data, settings.eval_batch_size, settings.conformal, settings.seed
+            )
+        return {"conformal": sets}
+
     def _record(self, records: list[Record]) -> None:
         records = records + [self._notice(message) for message in self._engine.notices]
         self._engine.notices.clear()
@@ -135,6 +148,8 @@ class Session:
             elif record["event"] == "task":
                 self._ledger.note_task(record)
                 self._warn_once(record)
+            elif record["event"] == "observation" and not record["step"]:
+                self._ledger.stages[record["name"]] = record["values"]
         if records:
             self._log.write(records)
         for record in records:

@@ -117,6 +117,11 @@ def _conclude(result: "covey.Result") -> None:
     simulated, wall = (format_seconds(summary[f"{clock}_seconds"]) for clock in ("simulated", "wall"))
     print(f"  time    {simulated} simulated, {wall} wall")
     print(f"  sent    {format_bytes(summary['bytes_down'])} down, {format_bytes(summary['bytes_up'])} up")
+    for score, sets in summary.get("conformal", {}).items():
+        if isinstance(sets, dict):
+            print(
+                f"  sets    {score}: {sets['coverage']:.1%} covered, {sets['mean_set_size']:.2f} classes each"
+            )
     print(f"  model   {result.path / 'model.safetensors'}\n  report  {result.path / 'report.html'}")
 
 

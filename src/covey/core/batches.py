@@ -31,8 +31,8 @@ def training_batches(
     augmenting = rng.spawn(1)[0] if local.crop or local.flip else None
     order = np.empty(0, np.int64)
     for size in sizes:
-        if not order.size:
-            order = rng.permutation(len(examples))
+        while order.size < size:
+            order = np.concatenate([order, rng.permutation(len(examples))])
         x, y = examples.take(order[:size])
         order = order[size:]
         yield prepare(augment(x, local, augmenting) if augmenting else x, local), y

@@ -4,27 +4,23 @@ It changes nothing. What the client should remember comes back as edits, which a
 applied only once the server has accepted the reply.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from covey.core import messages, seeds
-from covey.core.batches import batch_sizes, training_batches
-from covey.core.examples import Examples
-from covey.core.learner import OPERATIONS_PER_MULTIPLY_ADD, Adjustments, Costed, Learner, Lesson, Trained
-from covey.core.messages import Reply, Task
+from covey.core.batches import batch_sizes, plain_batches, training_batches
+from covey.core.examples import ClientData, Examples
+from covey.core.learner import FORWARD_OPERATIONS, TRAINING_OPERATIONS, Adjustments, Costed, Learner, Lesson
+from covey.core.memory import Edits, State, kept_optimizer, optimizer_edits, whole
+from covey.core.messages import Fields, Reply, Task
 from covey.core.packing import RAW, from_plain, pack, plain, present, unpack
 from covey.core.plan import Plan
-from covey.core.regions import Patch, Patches
 from covey.core.schema import Schema, Tensors
-from covey.core.slots.rule import Briefing, Reduction
+from covey.core.slots.rule import Briefing, Debriefing, Reduction
 from covey.core.slots.view import Projection
-
-State = Mapping[str, Tensors]  # by slot, in the full model's coordinates
-Edits = dict[str, Patches]
-
-_OPTIMIZER = "optimizer/"
+from covey.core.training import train
 
 
 @dataclass(frozen=True)
@@ -34,105 +30,126 @@ class Finished:
 
 
 def perform(
-    plan: Plan, schema: Schema, learner: Learner, task: Task, examples: Examples, state: State
+    plan: Plan, schema: Schema, learner: Learner, task: Task, data: ClientData, state: State
 ) -> Finished:
     """`state` is the client's as of `task.last_accepted`."""
-    local, sides = plan.local, plan.side_data(schema)
-    projection = plan.view.projection(schema, from_plain(task.fields, messages.SELECTION))
-    start = unpack(plan.downlink, projection, task.fields, messages.WEIGHTS, schema.trainable)
-    buffers = unpack(RAW, projection, task.fields, messages.BUFFERS, schema.buffers)
-    sizes = batch_sizes(len(examples), local, schema.needs_pairs)
+    if task.stage != messages.TRAINING:
+        stage = plan.stages[task.stage]
+        done = stage.contribute(data, learner, task.seed)
+        fields = {stage.name: plain(done.sent)}
+        reply = Reply(task.id, len(data.train), done.steps, done.operations, done.loss, math.nan, fields)
+        return Finished(reply, {stage.name: whole(done.kept)} if done.kept else {})
+    # Divergence is for the server to report, not for NumPy to warn about.
+    with np.errstate(all="ignore"):
+        return _Training(plan, schema, task, state).run(learner, data)
 
-    adjustments, briefings = Adjustments(anchor=start), {}
-    for rule in plan.rules:
-        received, memory = {}, {}
-        if (side := sides.get(rule.name)) and side.sent_down:
-            received = unpack(plan.downlink, projection, task.fields, rule.name, side.tensors)
-        if side and side.reduction is Reduction.POPULATION_MEAN:
-            memory = projection.project_all(state.get(rule.name, {})) or {
-                name: np.zeros_like(start[name]) for name in side.tensors
-            }
-        briefings[rule.name] = Briefing(local, task.lr, len(sizes), received, memory)
-        rule.adjust(briefings[rule.name], adjustments)
 
-    trained = learner.train(
-        Lesson(
+def multiply_adds(model: Costed, projection: Projection) -> float:
+    return model.multiply_adds({name: projection.shape(name) for name in projection.schema.trainable})
+
+
+def planned_operations(plan: Plan, model: Costed, projection: Projection, examples: int) -> float:
+    """Of a task's steps, without any further pass that a rule or validation adds."""
+    trained = sum(batch_sizes(examples, plan.local, projection.schema.needs_pairs))
+    return TRAINING_OPERATIONS * multiply_adds(model, projection) * trained
+
+
+class _Training:
+    def __init__(self, plan: Plan, schema: Schema, task: Task, state: State) -> None:
+        self._plan, self._schema, self._task, self._state = plan, schema, task, state
+        self._sides = plan.side_data(schema)
+        self._projection = plan.view.projection(schema, from_plain(task.fields, messages.SELECTION))
+        self._start = unpack(plan.downlink, self._projection, task.fields, messages.WEIGHTS, schema.trainable)
+        self._edits: Edits = {}
+
+    def run(self, learner: Learner, data: ClientData) -> Finished:
+        plan, schema, task, local, start = self._plan, self._schema, self._task, self._plan.local, self._start
+        buffers = unpack(RAW, self._projection, task.fields, messages.BUFFERS, schema.buffers)
+        # From the real examples alone, so that a stage that adds some never adds work.
+        sizes = batch_sizes(len(data.train), local, schema.needs_pairs)
+        epoch = batch_sizes(len(data.train), replace(local, epochs=1, steps=None), schema.needs_pairs)
+        examples = self._examples(data.train)
+        adjustments = Adjustments(anchor=start)
+        briefings = [self._briefing(rule.name) for rule in plan.rules]
+        for rule, briefing in zip(plan.rules, briefings, strict=True):
+            rule.adjust(briefing, adjustments)
+        lesson = Lesson(
             weights=start | buffers,
             batches=training_batches(examples, sizes, local, seeds.stream(task.seed, "batches")),
             local=local,
             lr=task.lr,
             seed=seeds.derive(task.seed, "learner"),
             adjustments=adjustments,
-            optimizer_state=_kept_optimizer(state, projection),
+            optimizer_state=kept_optimizer(self._state, self._projection),
+            return_state=local.keep_optimizer,
         )
-    )
+        passes, start_gradient = TRAINING_OPERATIONS * sum(sizes), {}
+        if adjustments.start_gradient:
+            passes += TRAINING_OPERATIONS * len(examples)
+            batches = plain_batches(examples, local.batch_size, local)
+            start_gradient = learner.gradient(replace(lesson, batches=batches))
+        snapshot = train(learner, lesson, len(sizes), len(epoch), data.held_out or data.train)
+        passes += FORWARD_OPERATIONS * snapshot.validated
+        trained, sizes = snapshot.trained, sizes[: len(snapshot.trained.losses)]
 
-    edits = _optimizer_edits(trained, projection)
-    # Divergence is for the server to report, not for NumPy to warn about.
-    with np.errstate(all="ignore"):
+        self._edits |= optimizer_edits(trained.optimizer_state, self._projection)
         change = {
             name: np.asarray(np.subtract(trained.weights[name], old, dtype=old.dtype, order="C"))
             for name, old in start.items()
         }
-        fields = {
-            messages.CHANGE: pack(plan.uplink, schema, change, seeds.derive(task.seed, messages.CHANGE)),
-            messages.BUFFERS: pack(RAW, schema, {name: np.array(trained.weights[name]) for name in buffers}),
-        }
-        for rule in plan.rules:
-            if side := sides.get(rule.name):
-                report = rule.report(briefings[rule.name], change)
-                fields[rule.name] = pack(plan.uplink, schema, report, seeds.derive(task.seed, rule.name))
-                if memory := briefings[rule.name].memory:
-                    # By what the server will decode, or the two ends would drift apart.
-                    sent = unpack(plan.uplink, projection, fields, rule.name, side.tensors)
-                    edits[rule.name] = projection.lift_all({name: memory[name] + sent[name] for name in sent})
+        fields = self._encode(
+            briefings, Debriefing(change, len(sizes), trained.gradient_sums, start_gradient)
+        )
+        fields[messages.BUFFERS] = pack(
+            RAW, schema, {name: np.array(trained.weights[name]) for name in buffers}
+        )
         if local.log_batches:
             series = {"loss": trained.losses, "accuracy": trained.correct / sizes}
             fields[messages.BATCHES] = plain({name: row.astype(np.float32) for name, row in series.items()})
         reply = Reply(
             task=task.id,
-            examples=len(examples),
+            examples=len(data.train),
             steps=len(sizes),
-            operations=training_operations(learner, projection, sum(sizes)),
+            operations=passes * multiply_adds(learner, self._projection),
             loss=float(np.average(trained.losses, weights=sizes)),
             accuracy=float(trained.correct.sum() / sum(sizes)),
             fields=present(fields),
         )
-    return Finished(reply, edits)
+        return Finished(reply, self._edits)
 
+    def _examples(self, examples: Examples) -> Examples:
+        for stage in self._plan.stages:
+            if gift := from_plain(self._task.fields, stage.name):
+                self._edits[stage.name] = whole(gift)
+            examples = stage.training_examples(examples, gift or self._state.get(stage.name, {}))
+        return examples
 
-def training_operations(model: Costed, projection: Projection, examples: int) -> float:
-    shapes = {name: projection.shape(name) for name in projection.schema.trainable}
-    return OPERATIONS_PER_MULTIPLY_ADD * model.multiply_adds(shapes) * examples
+    def _briefing(self, rule: str) -> Briefing:
+        received: Tensors = {}
+        memory: Tensors = {}
+        if (side := self._sides.get(rule)) and side.sent_down:
+            received = unpack(self._plan.downlink, self._projection, self._task.fields, rule, side.tensors)
+        if side and side.reduction is Reduction.POPULATION_MEAN:
+            memory = self._projection.project_all(self._state.get(rule, {})) or {
+                name: np.zeros_like(self._start[name]) for name in side.tensors
+            }
+        return Briefing(self._schema, self._plan.local, self._task.lr, self._start, received, memory)
 
+    def _encode(self, briefings: list[Briefing], debriefing: Debriefing) -> Fields:
+        codec, projection = self._plan.uplink, self._projection
 
-def edited(state: State, edits: Edits, schema: Schema) -> State:
-    """The state once a reply is accepted."""
-    result = {slot: dict(tensors) for slot, tensors in state.items()}
-    for slot, patches in edits.items():
-        tensors = result.setdefault(slot, {})
-        for name, patch in patches.items():
-            tensors[name] = patch.region.replaced(tensors.get(name), patch.values, schema[name].shape)
-    return result
+        def packed(field: str, tensors: Tensors) -> Fields:
+            return {field: pack(codec, self._schema, tensors, seeds.derive(self._task.seed, field))}
 
-
-def _kept_optimizer(state: State, projection: Projection) -> dict[str, Tensors]:
-    # A view cuts moments as it cuts weights, but not a step count, which has no axes.
-    return {
-        slot.removeprefix(_OPTIMIZER): {
-            name: projection.project(name, values) if values.ndim else values
-            for name, values in tensors.items()
-        }
-        for slot, tensors in state.items()
-        if slot.startswith(_OPTIMIZER)
-    }
-
-
-def _optimizer_edits(trained: Trained, projection: Projection) -> Edits:
-    return {
-        _OPTIMIZER + slot: {
-            name: projection.lift(name, values.copy()) if values.ndim else Patch(values.copy())
-            for name, values in tensors.items()
-        }
-        for slot, tensors in trained.optimizer_state.items()
-    }
+        fields = packed(messages.CHANGE, debriefing.change)
+        for rule, briefing in zip(self._plan.rules, briefings, strict=True):
+            side = self._sides.get(rule.name)
+            if side and not side.is_change:
+                fields |= packed(rule.name, rule.report(briefing, debriefing))
+            if side and briefing.memory:
+                # By what the server will decode, or the two ends would drift apart.
+                field = messages.CHANGE if side.is_change else rule.name
+                sent = unpack(codec, projection, fields, field, tuple(fields[field]))
+                advanced = {name: np.asarray(old + sent[name]) for name, old in briefing.memory.items()}
+                self._edits[rule.name] = projection.lift_all(advanced)
+        return fields

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from covey.core.messages import Reply
+from covey.core.messages import TRAINING, Reply
 from covey.core.slots.view import Selection
 from covey.core.tally import Tally
 
@@ -23,6 +23,8 @@ class Ticket:
     lr: float
     issued: float
     selection: Selection
+    first: bool = False  # whether the client has yet to complete a training task
+    stage: int = TRAINING
 
 
 class Status(StrEnum):
@@ -85,7 +87,12 @@ class Settled:
 
 @dataclass(frozen=True)
 class Stepped:
+    """The server has used these replies, in a step of the model or to conclude a stage."""
+
     tasks: tuple[int, ...]
+    values: int  # that it worked through
+    observations: dict[str, dict[str, float]]  # by part
+    notice: str = ""
 
 
 @dataclass(frozen=True)

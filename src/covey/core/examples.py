@@ -33,3 +33,10 @@ class Examples:
     @property
     def targets(self) -> Array:
         return self.y if self.rows is None else self.y[self.rows]
+
+
+@dataclass(frozen=True)
+class ClientData:
+    train: Examples
+    held_out: Examples | None = None
+    ready_made: Examples | None = None  # synthetic samples that the client brought along

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from covey.core import messages
+from covey.core.batches import batch_sizes
 from covey.core.events import Dropped, Status, Ticket
 from covey.core.messages import InvalidMessage, NotFinite, Reply
 from covey.core.packing import RAW, require_finite, unpack
@@ -41,7 +42,7 @@ class Intake:
             statistics = {name: patch for name, patch in update.buffers.items() if name not in counters}
             tally.raise_counters(counters)
             tally.statistics.add(schema, statistics, weight * trust, weight * trust)
-            tally.count(weight=weight, trust=weight * trust)
+            tally.count(replies=1, weight=weight, trust=weight * trust)
             for name, side in self.plan.side_data(schema).items():
                 factor = {
                     Reduction.COHORT_MEAN: weight,
@@ -50,6 +51,8 @@ class Intake:
                 }[side.reduction]
                 counted = weight if side.reduction is Reduction.COHORT_MEAN else 0.0
                 tally.side.setdefault(name, Sum()).add(schema, update.side[name], factor, counted)
+            for rule in self.plan.rules:
+                tally.count(**{f"{rule.name}/{key}": v for key, v in rule.measure(update.change).items()})
 
     def reduced(self, tally: Tally, rule: str) -> Tensors:
         side = tally.side.get(rule, Sum())
@@ -59,7 +62,7 @@ class Intake:
         plan, schema, sides = self.plan, self.schema, self.plan.side_data(self.schema)
         if reply.examples != ticket.examples:
             raise InvalidMessage(f"it claims {reply.examples} examples, and the client has {ticket.examples}")
-        if reply.steps < 1:
+        if not 1 <= reply.steps <= len(batch_sizes(ticket.examples, plan.local, schema.needs_pairs)):
             raise InvalidMessage(f"it claims {reply.steps} steps")
         if not math.isfinite(reply.loss):
             raise NotFinite("the loss is NaN or infinite")
@@ -71,11 +74,17 @@ class Intake:
             tensors = unpack(codec, projection, reply.fields, field, names)
             return projection.lift_all(require_finite(field, tensors))
 
+        change = read(plan.uplink, messages.CHANGE, schema.trainable)
         return Update(
-            reply=reply,
+            reach=plan.local.reach(reply.steps),
             weight=float(ticket.examples) if plan.weighting == "examples" else 1.0,
             staleness=staleness,
-            change=read(plan.uplink, messages.CHANGE, schema.trainable),
+            change=change,
             buffers=read(RAW, messages.BUFFERS, schema.buffers),
-            side={name: read(plan.uplink, name, side.tensors) for name, side in sides.items()},
+            side={
+                rule: {name: change[name] for name in side.tensors}
+                if side.is_change
+                else read(plan.uplink, rule, side.tensors)
+                for rule, side in sides.items()
+            },
         )

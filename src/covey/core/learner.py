@@ -3,31 +3,41 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
 from covey.core.batches import Batch
-from covey.core.examples import Array
+from covey.core.examples import Array, Examples
 from covey.core.local import Local
 from covey.core.schema import Shape, Tensors
 
 OptimizerState = dict[str, Tensors]  # by slot, such as "momentum", then by tensor name
 
-OPERATIONS_PER_MULTIPLY_ADD = 6  # two for the forward pass and four for the backward pass
+# For each multiply-add of the forward pass.
+FORWARD_OPERATIONS = 2
+TRAINING_OPERATIONS = 6
 
 
 @dataclass
 class Adjustments:
-    """Terms that rules add to each step's gradient: shift + pull * (weights - anchor)."""
+    """What rules change in each step, by tensor, and what they want to learn about its gradients.
+
+    weights ← weights − lr · (optimiser(gradient + shift + pull · (weights − anchor)) + step_shift)
+    """
 
     anchor: Tensors
     pull: float = 0.0
     shift: Tensors = field(default_factory=dict)
+    step_shift: Tensors = field(default_factory=dict)
+    momentum: dict[str, float] = field(default_factory=dict)  # in place of the plan's
+    sum_gradients: set[str] = field(default_factory=set)  # of the loss alone, over the steps
+    start_gradient: set[str] = field(default_factory=set)  # on all examples, before the first step
 
-    def add_shift(self, shift: Tensors) -> None:
+    def add_shift(self, shift: Tensors, after_optimizer: bool = False) -> None:
+        total = self.step_shift if after_optimizer else self.shift
         for name, values in shift.items():
-            self.shift[name] = self.shift[name] + values if name in self.shift else values
+            total[name] = total[name] + values if name in total else values
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class Lesson:
     seed: int  # for the library's own randomness, such as dropout
     adjustments: Adjustments
     optimizer_state: OptimizerState = field(default_factory=dict)
+    return_state: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,8 @@ class Trained:
     weights: Tensors
     losses: Array  # each batch's mean
     correct: Array  # each batch's count, NaN without classes
-    optimizer_state: OptimizerState = field(default_factory=dict)  # only under `keep_optimizer`
+    optimizer_state: OptimizerState = field(default_factory=dict)
+    gradient_sums: Tensors = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,20 @@ class Score:
         return self.correct / self.examples if self.examples else math.nan
 
 
+@dataclass(frozen=True)
+class Generator:
+    kind: Literal["vae", "diffusion"]
+    steps: int
+    sampling_steps: int  # of a diffusion model
+
+
+@dataclass(frozen=True)
+class Samples:
+    x: Array  # shaped and typed like the real examples
+    loss: float
+    operations: float
+
+
 class Costed(Protocol):
     def multiply_adds(self, shapes: Mapping[str, Shape]) -> float:
         """Per example in a forward pass of the model whose trainable tensors have these shapes."""
@@ -86,7 +112,17 @@ class Learner(Costed, Protocol):
 
     def train(self, lesson: Lesson) -> Trained: ...
 
+    def gradient(self, lesson: Lesson) -> Tensors:
+        """The mean over the lesson's examples, in training mode, for its `start_gradient` tensors."""
+        ...
+
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score: ...
+
+    def predict(self, weights: Tensors, batches: Iterable[Batch]) -> Array: ...
+
+    def synthesize(self, generator: Generator, examples: Examples, labels: Array, seed: int) -> Samples:
+        """Fits a class-conditional generator to the examples, and draws one sample for each label."""
+        ...
 
 
 def same_outputs(found: Array, expected: Array, itemsize: int) -> bool:

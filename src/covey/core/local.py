@@ -9,6 +9,7 @@ from covey.errors import require, unknown
 
 Loss = Literal["cross-entropy", "binary-cross-entropy", "squared-error"]
 LocalOptimizer = Literal["sgd", "adam"]
+Validation = Literal["off", "fallback", "best"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +37,17 @@ class Local:
     mean: tuple[float, ...] = ()  # one for all channels, or one each
     std: tuple[float, ...] = ()
     log_batches: bool = False
+    # Whether to validate after each epoch, and send the best one: if the last diverged, or always.
+    validate_locally: Validation = "off"
 
     def __post_init__(self) -> None:
-        for name, choices in (("optimizer", get_args(LocalOptimizer)), ("loss", get_args(Loss))):
-            if getattr(self, name) not in choices:
-                raise unknown(name, str(getattr(self, name)), choices)
+        for name, choices in (
+            ("optimizer", LocalOptimizer),
+            ("loss", Loss),
+            ("validate_locally", Validation),
+        ):
+            if getattr(self, name) not in get_args(choices):
+                raise unknown(name, str(getattr(self, name)), get_args(choices))
         require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}.")
         require(self.epochs >= 1, f"Local epochs must be at least 1, not {self.epochs}.")
         require(self.steps is None or self.steps >= 1, f"Local steps must be at least 1, not {self.steps}.")
@@ -54,3 +61,11 @@ class Local:
             not self.nesterov or (self.optimizer == "sgd" and self.momentum > 0),
             "nesterov needs the sgd optimizer and a momentum above 0, such as 0.9.",
         )
+
+    def reach(self, steps: int, momentum: float | None = None) -> float:
+        """How far that many steps go on a constant unit gradient, in learning rates, from a fresh start."""
+        momentum = self.momentum if momentum is None else momentum
+        if self.optimizer == "adam" or not momentum:
+            return float(steps)
+        lag = momentum ** (2 if self.nesterov else 1) * (1 - momentum**steps) / (1 - momentum)
+        return float((steps - lag) / (1 - momentum))

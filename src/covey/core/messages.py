@@ -7,7 +7,7 @@ from covey.core.examples import Array
 Payload = tuple[Array, ...]  # one tensor as a codec wrote it
 Fields = dict[str, dict[str, Payload]]
 
-# A rule's side data goes under the rule's name, beside these.
+# A rule's side data goes under the rule's name beside these, and a stage's data under the stage's.
 WEIGHTS = "weights"
 CHANGE = "change"
 BUFFERS = "buffers"
@@ -17,6 +17,7 @@ BATCHES = "batches"
 RESERVED = (WEIGHTS, CHANGE, BUFFERS, FROZEN, SELECTION, BATCHES)
 
 NO_TASK = -1
+TRAINING = -1  # in place of a stage's number
 
 
 class InvalidMessage(Exception):
@@ -34,6 +35,7 @@ class Task:
     last_accepted: int  # the task whose state the client must continue from, or NO_TASK
     seed: int
     lr: float
+    stage: int = TRAINING
     fields: Fields = field(default_factory=dict)
 
 

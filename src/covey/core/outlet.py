@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from covey.core import messages, seeds
 from covey.core.events import Ticket
-from covey.core.messages import NO_TASK, Fields, Task
+from covey.core.messages import Fields, Task
 from covey.core.packing import RAW, pack, plain, present
 from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
@@ -29,17 +29,18 @@ class Outlet:
     seed: int
     _shared: tuple[int, Fields] | None = field(default=None, init=False)
 
-    def task(self, ticket: Ticket, published: Published) -> Task:
+    def task(self, ticket: Ticket, published: Published, gifts: Fields) -> Task:
+        """`gifts` is what stages left for this client."""
         if ticket.selection:
             fields = self._fields(ticket, published)
         else:
             if self._shared is None or self._shared[0] != ticket.version:
                 self._shared = (ticket.version, self._fields(ticket, published))
             fields = self._shared[1]
-        if self.frozen and ticket.last_accepted == NO_TASK:
+        if self.frozen and ticket.first:
             fields = fields | {messages.FROZEN: plain(self.frozen)}
         seed = seeds.derive(self.seed, "task", ticket.client, ticket.turn)
-        return Task(ticket.task, ticket.round, ticket.last_accepted, seed, ticket.lr, fields)
+        return Task(ticket.task, ticket.round, ticket.last_accepted, seed, ticket.lr, fields=fields | gifts)
 
     def _fields(self, ticket: Ticket, published: Published) -> Fields:
         plan, schema = self.plan, self.schema

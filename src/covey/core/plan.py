@@ -10,8 +10,9 @@ from covey.core.schema import Schema
 from covey.core.slots.codec import Codec, Raw
 from covey.core.slots.merge import Mean, Merge
 from covey.core.slots.optimizer import Optimizer, Sgd
-from covey.core.slots.rule import Reduction, Rule, SideData
+from covey.core.slots.rule import Rule, SideData
 from covey.core.slots.schedule import Schedule
+from covey.core.slots.stage import Stage
 from covey.core.slots.view import Full, View
 from covey.errors import require, unknown
 
@@ -30,17 +31,22 @@ class Plan:
     merge: Merge = field(default_factory=Mean)
     optimizer: Optimizer = field(default_factory=Sgd)
     weighting: Weighting = "examples"
+    stages: Sequence[Stage] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rules", tuple(self.rules))
+        object.__setattr__(self, "stages", tuple(self.stages))
         for slot, kind in _SLOTS.items():
             part = getattr(self, slot)
             require(isinstance(part, kind), f"A plan's {slot} must be a {kind.__name__}, not {part!r}.")
         names = list(messages.RESERVED)
+        for slot, kind in (("rules", Rule), ("stages", Stage)):
+            for part in getattr(self, slot):
+                require(isinstance(part, kind), f"A plan's {slot} must be {kind.__name__}s, not {part!r}.")
+                require(part.name not in names, f"The name {part.name!r} is taken. Use each part once.")
+                names.append(part.name)
         for rule in self.rules:
-            require(isinstance(rule, Rule), f"A plan's rules must be Rule objects, not {rule!r}.")
-            require(rule.name not in names, f"The name {rule.name!r} is taken. Use each rule once.")
-            names.append(rule.name)
+            rule.check(self.local)
         if self.weighting not in get_args(Weighting):
             raise unknown("weighting", self.weighting, get_args(Weighting))
 
@@ -51,10 +57,6 @@ class Plan:
 
     def side_data(self, schema: Schema) -> dict[str, SideData]:
         return {rule.name: side for rule in self.rules if (side := rule.side_data(schema))}
-
-    def keeps_client_state(self, schema: Schema) -> bool:
-        reductions = [side.reduction for side in self.side_data(schema).values()]
-        return self.local.keep_optimizer or Reduction.POPULATION_MEAN in reductions
 
 
 _SLOTS: dict[str, type] = {

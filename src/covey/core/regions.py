@@ -1,6 +1,7 @@
 """Which entries of a full tensor some values belong to. Coverage is always explicit."""
 
 from dataclasses import dataclass
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -27,6 +28,9 @@ class Region:
     def replaced(self, full: Array | None, values: Array, shape: Shape) -> Array:
         """A tensor like `full` (None for zeros) with `values` in this region. `full` is left as it is."""
         return values
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return "WHOLE" if self is WHOLE else super().__reduce_ex__(protocol)  # it stays the only one
 
     def coverage(self, shape: Shape) -> Array:
         """1 where covered and 0 elsewhere, in a shape that broadcasts to `shape`."""

@@ -9,6 +9,8 @@ from covey.core.examples import Array
 from covey.core.messages import NO_TASK
 from covey.errors import require
 
+_COLUMNS = ("turns", "last_accepted", "trained")
+
 
 class Roster:
     def __init__(self, examples: Array) -> None:
@@ -17,6 +19,12 @@ class Roster:
         require(self.active.size, "No client has any training examples.")
         self.turns = np.zeros(len(self.examples), np.int64)
         self.last_accepted = np.full(len(self.examples), NO_TASK, np.int64)
+        self.trained = np.zeros(len(self.examples), bool)
+        self._issued = 0
+
+    def next_task(self) -> int:
+        self._issued += 1
+        return self._issued - 1
 
     def draw(self, count: int, free: Callable[[int], bool], rng: np.random.Generator) -> list[int]:
         """Up to `count` free clients, uniformly without replacement, largest first.
@@ -37,7 +45,9 @@ class Roster:
         return sorted(drawn, key=lambda client: (-self.examples[client], client))
 
     def snapshot(self) -> dict[str, Any]:
-        return {"turns": self.turns, "last_accepted": self.last_accepted}
+        return {name: getattr(self, name) for name in _COLUMNS} | {"issued": self._issued}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self.turns, self.last_accepted = np.array(saved["turns"]), np.array(saved["last_accepted"])
+        self._issued = saved["issued"]
+        for name in _COLUMNS:
+            setattr(self, name, np.array(saved[name]))

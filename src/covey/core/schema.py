@@ -46,10 +46,12 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Schema:
-    """A model's tensors by name. A tied tensor appears once."""
+    """A model's tensors by name, in the order in which it uses them. A tied tensor appears once."""
 
     tensors: Mapping[str, TensorSpec]
     needs_pairs: bool = False  # whether a training batch of one example fails, as under BatchNorm1d
+    example: TensorSpec | None = None  # one input, as the clients store it
+    classes: int = 0  # none for regression
 
     def __getitem__(self, name: str) -> TensorSpec:
         return self.tensors[name]
@@ -64,6 +66,14 @@ class Schema:
     @property
     def buffers(self) -> tuple[str, ...]:
         return self.names(Role.STATISTIC, Role.COUNTER)
+
+    @property
+    def layers(self) -> dict[str, list[str]]:
+        """The trainable tensors, grouped by the name before their last dot."""
+        layers: dict[str, list[str]] = {}
+        for name in self.trainable:
+            layers.setdefault(name.rpartition(".")[0] or name, []).append(name)
+        return layers
 
     @property
     def parameters(self) -> int:

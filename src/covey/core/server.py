@@ -11,6 +11,7 @@ Invariants:
 5. A task names its client's last accepted task, which is how the client learns what state to keep.
 6. A synchronous round gives the same bits in whatever order its replies arrive.
 7. Tasks start only on `Woken`, so a driver can stop after any round with nothing half sent.
+8. The plan's stages come first, and leave the random streams of training as they were.
 """
 
 import math
@@ -37,17 +38,18 @@ from covey.core.events import (
 )
 from covey.core.examples import Array
 from covey.core.intake import Intake
-from covey.core.messages import NotFinite, Reply, Task
+from covey.core.messages import TRAINING, NotFinite, Reply, Task
 from covey.core.outlet import Outlet, Published
 from covey.core.patience import Patience, lower_the_rate
 from covey.core.plan import Plan
+from covey.core.prelude import Prelude
 from covey.core.roster import Roster
 from covey.core.schema import Role, Schema, Tensors
 from covey.core.slots.merge import Models
 from covey.core.slots.view import Occasion
 from covey.core.step import Global, first_version, next_version
 
-_COUNTS = ("version", "rounds", "accepted", "issued", "draws")
+_COUNTS = ("version", "rounds", "accepted", "draws")
 
 
 class Server:
@@ -64,21 +66,33 @@ class Server:
         self._outlet = Outlet(plan, schema, self._frozen, seed)
 
         self.state = first_version(plan, schema, weights)
-        self.version = self.rounds = self.accepted = self.issued = self.draws = 0
+        self.version = self.rounds = self.accepted = self.draws = 0
         self.tickets: dict[int, Ticket] = {}  # in the order of their numbers
         self.buffer = Buffer(self.intake)
         self._published: dict[int, Published] = {}
         self._patience = Patience()
+        self.prelude = Prelude(plan.stages, schema, self.roster, seed)
 
     @property
     def weights(self) -> Tensors:
         """The whole model, in its own types."""
         return self.schema.as_stored(self.state.model) | self._frozen
 
+    @property
+    def summable(self) -> bool:
+        """Whether the blocks that are out may come back as `Summed`."""
+        return self.plan.summable and not self.prelude.active
+
     def task(self, ticket: Ticket) -> Task:
-        return self._outlet.task(ticket, self._published[ticket.version])
+        if ticket.stage != TRAINING:
+            return self.prelude.task(ticket)
+        return self._outlet.task(
+            ticket, self._published[ticket.version], self.prelude.gifts_for(ticket.client)
+        )
 
     def handle(self, event: Event, now: float) -> list[Action]:
+        if self.prelude.active:
+            return self.prelude.handle(event, now, self.tickets)
         match event:
             case Woken():
                 expired = self._expire(now)
@@ -122,8 +136,8 @@ class Server:
             self._published[self.version] = Published(state.model, sent)
         turn = int(roster.turns[client])
         occasion = Occasion(client, self.rounds, seeds.stream(self.seed, "view", client, turn), state.model)
-        ticket = self.tickets[self.issued] = Ticket(
-            task=self.issued,
+        ticket = Ticket(
+            task=roster.next_task(),
             client=client,
             turn=turn,
             examples=int(roster.examples[client]),
@@ -133,8 +147,9 @@ class Server:
             lr=plan.local.lr * plan.local.lr_schedule.factor(self.rounds),
             issued=now,
             selection=plan.view.select(self.schema, state.view, occasion),
+            first=not roster.trained[client],
         )
-        self.issued += 1
+        self.tickets[ticket.task] = ticket
         roster.turns[client] += 1
         return ticket
 
@@ -153,6 +168,8 @@ class Server:
     def _accept(self, ticket: Ticket) -> Action:
         del self.tickets[ticket.task]
         self.roster.last_accepted[ticket.client] = ticket.task
+        self.roster.trained[ticket.client] = True
+        self.prelude.delivered(ticket.client)
         self.buffer.tasks.append(ticket.task)
         self.accepted += 1
         self._patience = Patience()
@@ -199,13 +216,16 @@ class Server:
         buffer, self.buffer = self.buffer, Buffer(self.intake)
         buffer.release(before=math.inf)
         try:
-            self.state = next_version(self.intake, self.state, buffer.tally)
+            self.state, observations = next_version(self.intake, self.state, buffer.tally)
         except NotFinite as problem:
             return [Halt(f"Training diverged: {problem}. {lower_the_rate(self.plan.local.lr)}")]
         self.version += 1
         in_use = {ticket.version for ticket in self.tickets.values()}
         self._published = {version: kept for version, kept in self._published.items() if version in in_use}
-        return [*actions, Stepped(tuple(buffer.tasks))]
+        return [
+            *actions,
+            Stepped(tuple(buffer.tasks), self.schema.parameters * len(buffer.tasks), observations),
+        ]
 
     def snapshot(self) -> dict[str, Any]:
         """Plain data that shares memory with the server, to be saved before the next event."""
@@ -218,6 +238,7 @@ class Server:
             "buffer": self.buffer.snapshot(),
             "roster": self.roster.snapshot(),
             "patience": vars(self._patience),
+            "prelude": self.prelude.snapshot(),
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -231,3 +252,4 @@ class Server:
         self.buffer.restore(saved["buffer"])
         self.roster.restore(saved["roster"])
         self._patience = Patience(**saved["patience"])
+        self.prelude.restore(saved["prelude"])

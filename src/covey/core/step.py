@@ -26,20 +26,27 @@ def first_version(plan: Plan, schema: Schema, weights: Tensors) -> Global:
     rules = {
         rule: {name: schema.zeros(name) for name in side.tensors}
         for rule, side in plan.side_data(schema).items()
+        if side.kept
     }
     return Global(model, rules, {}, plan.view.start(schema, model))
 
 
-def next_version(intake: Intake, old: Global, tally: Tally) -> Global:
-    """finish merge > rules absorb > optimizer > view adapts. Uses the tally up; may raise NotFinite."""
+def next_version(intake: Intake, old: Global, tally: Tally) -> tuple[Global, dict[str, dict[str, float]]]:
+    """finish merge > rules absorb > optimizer > view adapts.
+
+    Also gives the parts' observations. Uses the tally up, and may raise NotFinite.
+    """
     plan, model, optimizer = intake.plan, dict(old.model), {}
     with np.errstate(all="ignore"):
         direction = plan.merge.finish(tally)
-        rules = {
-            rule.name: rule.absorb(old.rules[rule.name], intake.reduced(tally, rule.name))
-            for rule in plan.rules
-            if rule.name in old.rules
-        }
+        rules, observed = {}, {}
+        for rule in plan.rules:
+            reduced, prefix = intake.reduced(tally, rule.name), f"{rule.name}/"
+            measured = {k.removeprefix(prefix): v for k, v in tally.totals.items() if k.startswith(prefix)}
+            observed[rule.name] = rule.observe(intake.schema, reduced, measured)
+            if rule.name in old.rules:
+                rules[rule.name] = rule.absorb(old.rules[rule.name], reduced)
+                rule.steer(rules[rule.name], direction, tally.totals["replies"] / plan.schedule.per_round)
         for name, values in direction.items():
             moved, optimizer[name] = plan.optimizer.move(values, old.optimizer.get(name, {}))
             moved += old.model[name]
@@ -48,7 +55,8 @@ def next_version(intake: Intake, old: Global, tally: Tally) -> Global:
     for name, values in tally.counters.items():
         model[name] = np.asarray(np.maximum(model[name], values))
     require_finite("the next model", model)
-    return Global(model, rules, optimizer, plan.view.adapt(old.view, old.model, model))
+    state = Global(model, rules, optimizer, plan.view.adapt(old.view, old.model, model))
+    return state, {part: figures for part, figures in observed.items() if figures}
 
 
 def _statistics(schema: Schema, old: Tensors, tally: Tally) -> Tensors:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from covey.core.examples import Array
-from covey.core.messages import Reply
 from covey.core.regions import WHOLE, Patches
 from covey.core.schema import Schema, Tensors
 
@@ -15,8 +14,8 @@ from covey.core.schema import Schema, Tensors
 class Update:
     """A valid reply, decoded and lifted into the full model's coordinates."""
 
-    reply: Reply
     weight: float
+    reach: float  # of the client's steps; see `Local.reach`
     staleness: int  # server steps since the client's download
     change: Patches
     buffers: Patches
@@ -69,7 +68,7 @@ class Tally:
     statistics: Sum = field(default_factory=Sum)
     side: dict[str, Sum] = field(default_factory=dict)
     counters: Tensors = field(default_factory=dict)
-    totals: dict[str, float] = field(default_factory=dict)
+    totals: dict[str, float] = field(default_factory=dict)  # a rule's go under "rule/name"
 
     def count(self, **amounts: float) -> None:
         for name, amount in amounts.items():

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from covey.core.examples import Array, Examples
+from covey.core.examples import Array, ClientData, Examples
 from covey.data.dataset import Shares
 
 _VALUES_PER_CHUNK = 2**18
@@ -25,6 +25,7 @@ class FederatedData:
     classes: tuple[str, ...] | None
     names: Array | None = None
     notices: tuple[str, ...] = ()
+    ready_made: Shares | None = None  # synthetic samples
 
     @property
     def clients(self) -> int:
@@ -54,6 +55,11 @@ class FederatedData:
 
     def held_out(self, client: int) -> Examples:
         return self.evaluation[client]
+
+    def client(self, client: int) -> ClientData:
+        return ClientData(
+            self.train(client), self.held_out(client), self.ready_made[client] if self.ready_made else None
+        )
 
     def label_counts(self, limit: int) -> Array | None:
         """Training examples per class for the first `limit` clients, or None for regression."""
@@ -93,6 +99,8 @@ class FederatedData:
             arrays += [shares.groups.rows, shares.groups.offsets]
         for examples in (self.training.pool, self.evaluation.pool, self.test):
             arrays += [None] if examples is None else [examples.x, examples.y, examples.rows]
+        if made := self.ready_made:
+            arrays += [made.pool.x, made.pool.y, made.groups.rows, made.groups.offsets]
         # The pools are often the same arrays, which need hashing only once.
         distinct = {id(array): array for array in arrays if array is not None}
         digests = {key: _digest(array) for key, array in distinct.items()}

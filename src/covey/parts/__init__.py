@@ -5,27 +5,38 @@ from covey.core.slots.codec import Raw
 from covey.core.slots.merge import Mean
 from covey.core.slots.optimizer import Sgd
 from covey.core.slots.view import Full
-from covey.parts.merges import Hinge, Mix, Polynomial
+from covey.parts.controls import ControlVariates
+from covey.parts.layers import Classifier, Last, Named
+from covey.parts.merges import Hinge, Mix, Normalised, Polynomial
 from covey.parts.optimizers import Adagrad, Adam, Momentum, Yogi
-from covey.parts.rules import Proximal
+from covey.parts.rules import DriftDiversity, DynamicRegulariser, Proximal
 from covey.parts.schedules import Buffered, Rounds
+from covey.parts.shuffling import SyntheticShuffle
 
 __all__ = [
     "Adagrad",
     "Adam",
     "Buffered",
+    "Classifier",
+    "ControlVariates",
     "Cosine",
+    "DriftDiversity",
+    "DynamicRegulariser",
     "Full",
     "HalfLife",
     "Hinge",
+    "Last",
     "Mean",
     "Milestones",
     "Mix",
     "Momentum",
+    "Named",
+    "Normalised",
     "Polynomial",
     "Proximal",
     "Raw",
     "Rounds",
     "Sgd",
+    "SyntheticShuffle",
     "Yogi",
 ]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from covey.core.regions import Patch
-from covey.core.schema import Schema
-from covey.core.slots.merge import CONSTANT, Merge, Models, Staleness
+from covey.core.schema import Schema, Tensors
+from covey.core.slots.merge import CONSTANT, Mean, Merge, Models, Staleness
 from covey.core.tally import Tally, Update
 from covey.errors import require
 
@@ -63,3 +63,23 @@ class Mix(Merge):
 
     def trust(self, staleness: int) -> float:
         return self.alpha * self.staleness(staleness)
+
+
+@dataclass(frozen=True)
+class Normalised(Mean):
+    """(Σ p·A)·Σ p·Δ/A, where A is the reach of a client's steps and p its share of the step's weight.
+
+    From FedNova (Wang et al., NeurIPS 2020): a client that takes more steps no longer pulls harder. A
+    accounts for momentum, and not for a proximal term.
+    """
+
+    def add(self, tally: Tally, schema: Schema, update: Update, models: Models | None) -> None:
+        factor = update.weight * self.trust(update.staleness) / update.reach
+        tally.change.add(schema, update.change, factor, update.weight)
+        tally.count(reach=update.weight * update.reach)
+
+    def finish(self, tally: Tally) -> Tensors:
+        direction = tally.change.into_mean()
+        for values in direction.values():
+            values *= tally.totals["reach"] / tally.totals["weight"]
+        return direction

@@ -3,8 +3,13 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
+from covey.core.examples import Array
 from covey.core.learner import Adjustments
-from covey.core.slots.rule import Briefing, Rule
+from covey.core.regions import Patches
+from covey.core.schema import Schema, Tensors
+from covey.core.slots.rule import Briefing, Reduction, Rule, SideData
 from covey.errors import require
 
 
@@ -20,3 +25,59 @@ class Proximal(Rule):
 
     def adjust(self, briefing: Briefing, adjustments: Adjustments) -> None:
         adjustments.pull += self.mu
+
+
+@dataclass(frozen=True)
+class DynamicRegulariser(Rule):
+    """FedDyn's penalty, under which a fixed point is a true stationary point (Acar et al., ICLR 2021).
+
+    Client:  gradient − uᵢ + β·(y − x), then uᵢ ← uᵢ − β·(y − x)
+    Server:  h ← the weighted mean of all uᵢ, and x ← mean(y) − h/β
+
+    Each end keeps the sum of changes, −uᵢ/β and −h/β, so nothing more than the change travels. Beyond the
+    paper, a step on part of a round's replies adds that part of −h/β.
+    """
+
+    beta: float = 0.01
+    name = "dynamic"
+
+    def __post_init__(self) -> None:
+        require(0 < self.beta < math.inf, f"beta must be above 0, not {self.beta}.")
+
+    def side_data(self, schema: Schema) -> SideData:
+        return SideData(schema.trainable, Reduction.POPULATION_MEAN, is_change=True)
+
+    def adjust(self, briefing: Briefing, adjustments: Adjustments) -> None:
+        adjustments.pull += self.beta
+        adjustments.add_shift({name: self.beta * moved for name, moved in briefing.memory.items()})
+
+    def steer(self, state: Tensors, direction: Tensors, share: float) -> None:
+        for name, moved in state.items():
+            direction[name] += min(share, 1) * moved
+
+
+@dataclass(frozen=True)
+class DriftDiversity(Rule):
+    """Logs Σ‖Δᵢ‖² / ‖ΣΔᵢ‖² for each layer at each step, and changes nothing (Li et al., CVPR 2023).
+
+    Over n replies it is 1/n if they all agree, about 1 if they are unrelated, and more if they cancel.
+    """
+
+    name = "drift_diversity"
+
+    def side_data(self, schema: Schema) -> SideData:
+        return SideData(schema.trainable, Reduction.SUM, kept=False, is_change=True)
+
+    def measure(self, change: Patches) -> dict[str, float]:
+        return {name: _energy(patch.values) for name, patch in change.items()}
+
+    def observe(self, schema: Schema, reduced: Tensors, measured: dict[str, float]) -> dict[str, float]:
+        diversity = {}
+        for layer, names in schema.layers.items():
+            together = sum(_energy(reduced[name]) for name in names)
+            diversity[layer] = sum(measured[name] for name in names) / together if together else math.nan
+        return diversity
+
+
+def _energy(values: Array) -> float:
+    return float(np.square(values).sum(dtype=np.float64))

@@ -46,6 +46,19 @@ def headline_stats(history: History, summary: Mapping[str, Any] | None) -> list[
         *stats,
         _wall_time(history, known),
         Stat("Traffic", format_bytes(up + down), f"{format_bytes(up)} up, {format_bytes(down)} down"),
+        *_prediction_sets((summary or {}).get("conformal") or {}),
+    ]
+
+
+def _prediction_sets(conformal: Mapping[str, Any]) -> list[Stat]:
+    return [
+        Stat(
+            f"{score.capitalize()} sets",
+            f"{sets['coverage']:.1%}",
+            f"covered, of {1 - conformal['miss_rate']:.1%} asked; {sets['mean_set_size']:.2f} classes each",
+        )
+        for score, sets in conformal.items()
+        if isinstance(sets, Mapping)
     ]
 
 

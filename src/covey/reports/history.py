@@ -15,6 +15,7 @@ Event = Mapping[str, Any]
 PHASES = ("download", "compute", "upload", "waiting", "server")
 
 MAX_CURVE_POINTS = 1000
+MAX_OBSERVATIONS = 200
 MAX_KEPT_TASKS = 2000
 MAX_DISTINCT_TEXTS = 50
 
@@ -38,6 +39,11 @@ class Task(NamedTuple):
     @property
     def end(self) -> float:
         return self.start + sum(self.phases)
+
+
+class Observation(NamedTuple):
+    number: int  # of the server's step
+    values: Mapping[str, Any]
 
 
 class Curve(Thinned[Point]):
@@ -76,6 +82,9 @@ class History:
         self.earliest_tasks: Highest[Task] = Highest(MAX_KEPT_TASKS)
         self.latest_tasks: Highest[Task] = Highest(MAX_KEPT_TASKS)
         self.notices = Tally(MAX_DISTINCT_TEXTS)
+        self.observations: defaultdict[str, Thinned[Observation]] = defaultdict(
+            lambda: Thinned(MAX_OBSERVATIONS)
+        )
         for event in events:
             self.add(event)
 
@@ -95,6 +104,8 @@ class History:
                 self._add_progress(event, "train_loss", "train_accuracy")
             case "evaluation":
                 self._add_progress(event, "loss", "accuracy", "held_out_loss", "held_out_accuracy")
+            case "observation":
+                self.observations[event["name"]].add(Observation(event.get("step") or 0, event["values"]))
             case "notice":
                 self.notices.add(str(event.get("message", "")), _amount(event, "time"))
 

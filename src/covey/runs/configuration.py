@@ -12,6 +12,7 @@ import tomli_w
 from covey.algorithms import ALGORITHMS, Recipe
 from covey.data import DATASETS
 from covey.errors import InputError, require, unknown
+from covey.parts.shuffling import DEFAULT_STEPS
 from covey.runs.settings import NAMES, PYTHON_OBJECT, Settings, group_of
 from covey.runs.values import checked
 from covey.simulation.fleet_file import FLEETS
@@ -79,7 +80,7 @@ def anchored(values: Values, folder: Path) -> Values:
 
     result = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in values.items()}
     texts = {key: v.strip() for key, v in result.items() if isinstance(v, str) and v != PYTHON_OBJECT}
-    for key, names in (("data", DATASETS), ("fleet", FLEETS), ("out", ())):
+    for key, names in (("data", DATASETS), ("fleet", FLEETS), ("synthetic", DEFAULT_STEPS), ("out", ())):
         text = texts.get(key, "")
         looks_like_path = key == "out" or Path(text).suffix or len(Path(text).parts) > 1
         if text and text.lower() not in names and (looks_like_path or os.path.exists(absolute(text))):

@@ -10,7 +10,7 @@ from covey.core.schema import Schema, Tensors
 from covey.errors import InputError, require
 from covey.runs.settings import PLACEMENT, STOPS, Settings
 
-CHANGEABLE = (*STOPS, *PLACEMENT, "eval_every")
+CHANGEABLE = (*STOPS, *PLACEMENT, "eval_every", "conformal")
 # A path may move, and an object may replace it: what they hold is compared instead.
 LOCATIONS = ("data", "model", "fleet")
 _START_ANEW = "A run must continue as it began: undo the change, or start a new run."

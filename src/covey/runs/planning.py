@@ -1,6 +1,7 @@
 """Turns settings into a plan, and reads a plan's choices back as settings."""
 
 import inspect
+import os
 from dataclasses import fields, replace
 from fractions import Fraction
 from typing import Any
@@ -12,12 +13,22 @@ from covey.core.rates import Cosine, HalfLife, LrSchedule, Milestones
 from covey.core.slots.merge import Staleness
 from covey.core.slots.schedule import Schedule
 from covey.errors import InputError, require, unknown
-from covey.parts import Buffered, Hinge, Polynomial, Rounds
+from covey.parts import Buffered, DriftDiversity, Hinge, Polynomial, Rounds, SyntheticShuffle
+from covey.parts.shuffling import DEFAULT_STEPS
 from covey.runs.settings import Settings
 
 _DEFAULT_PER_ROUND = 10
 _STALENESS: dict[str, type[Staleness]] = {"constant": Staleness, "polynomial": Polynomial, "hinge": Hinge}
 _LR_SCHEDULES = {LrSchedule: "constant", Milestones: "step", Cosine: "cosine", HalfLife: "half-life"}
+_SHUFFLE = {
+    "synthetic_samples": "samples",
+    "synthetic_sharing": "sharing",
+    "train_on": "train_on",
+    "generator_steps": "steps",
+    "generator_share": "fit_on",
+    "sampling_steps": "sampling_steps",
+    "near_copy": "near_copy",
+}
 # The fields of Local that are settings under the same name.
 _LOCAL = tuple(f.name for f in fields(Local) if f.name not in ("epochs", "steps", "lr_schedule"))
 
@@ -46,7 +57,17 @@ def build_plan(settings: Settings, recipe: Recipe, clients: int) -> Plan:
     if settings.staleness is not None:
         require(hasattr(plan.merge, "staleness"), f"The merge of {settings.algorithm} has no staleness.")
         changes["merge"] = replace(plan.merge, staleness=_staleness(settings.staleness))  # type: ignore[call-arg]
-    return replace(plan, **changes)
+    if settings.drift_diversity and DriftDiversity() not in plan.rules:
+        require(
+            getattr(changes["schedule"], "buffer", plan.schedule.per_round) > 1,
+            "drift_diversity compares a step's replies, and each step has one. Raise buffer or per_round.",
+        )
+        changes["rules"] = (*plan.rules, DriftDiversity())
+    return replace(plan, **changes, stages=(*plan.stages, *_shuffle(settings)))
+
+
+def ready_made_path(settings: Settings) -> bool:
+    return settings.synthetic is not None and settings.synthetic.lower() not in DEFAULT_STEPS
 
 
 def plan_settings(plan: Plan) -> dict[str, Any]:
@@ -69,6 +90,20 @@ def plan_settings(plan: Plan) -> dict[str, Any]:
         "half_life": decay.rounds if isinstance(decay, HalfLife) else None,
         **{name: getattr(local, name) for name in _LOCAL},
     }
+
+
+def _shuffle(settings: Settings) -> list[SyntheticShuffle]:
+    if settings.synthetic is None:
+        for name in _SHUFFLE:
+            unchanged = getattr(settings, name) == Settings.model_fields[name].default
+            require(unchanged, f"{name} belongs to synthetic shuffling. Add --set synthetic=vae, or drop it.")
+        return []
+    source: Any = "ready-made" if ready_made_path(settings) else settings.synthetic.lower()
+    require(
+        source != "ready-made" or os.path.exists(settings.synthetic),
+        f"synthetic is vae, diffusion or the path of ready-made samples, not {settings.synthetic}.",
+    )
+    return [SyntheticShuffle(source, **{field: getattr(settings, name) for name, field in _SHUFFLE.items()})]
 
 
 def _cohort(per_round: float | None, clients: int) -> int:

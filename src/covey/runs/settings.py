@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from covey.core.local import LocalOptimizer, Loss
+from covey.core.local import LocalOptimizer, Loss, Validation
 from covey.core.plan import Weighting
 from covey.models.layers import NormKind
 from covey.models.networks import Stem
+from covey.parts.shuffling import Sharing, TrainOn
 
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Positive = Annotated[float, Field(gt=0)]
@@ -79,12 +80,36 @@ class Settings(BaseModel):
     clip: Positive | None = _setting("Local training", None, "The largest norm of a step's gradient.")
     keep_optimizer: bool = _setting("Local training", False, "Each client keeps its optimiser's state.")
     loss: Loss | None = _setting("Local training", None, "By default cross-entropy, or squared-error.")
+    validate_locally: Validation = _setting(
+        "Local training",
+        "off",
+        "Validate after each epoch, and send the best: if the last diverged, or always.",
+    )
     lr_schedule: Literal["constant", "step", "cosine", "half-life"] | None = _setting(
         "Local training", None, "How lr changes over rounds."
     )
     milestones: tuple[Count, ...] = _setting("Local training", (), "Rounds after which lr is cut by gamma.")
     gamma: Positive = _setting("Local training", 0.1, "The factor at each milestone.")
     half_life: Positive | None = _setting("Local training", None, "Rounds in which lr halves.")
+
+    synthetic: str | None = _setting(
+        "Synthetic shuffling", None, "The generator, vae or diffusion, or the path of ready-made samples."
+    )
+    synthetic_samples: Annotated[int, Field(ge=0, le=10**8)] | None = _setting(
+        "Synthetic shuffling", None, "Samples from each client. By default as many as it has examples."
+    )
+    synthetic_sharing: Sharing = _setting(
+        "Synthetic shuffling", "shuffled", "Deal all samples out, or let each client keep its own."
+    )
+    train_on: TrainOn = _setting("Synthetic shuffling", "both", "The examples that clients train on.")
+    generator_steps: Count | None = _setting(
+        "Synthetic shuffling", None, "Training steps: by default 600 for vae and 2,000 for diffusion."
+    )
+    generator_share: Share = _setting("Synthetic shuffling", 1.0, "The share of its data that a client fits.")
+    sampling_steps: Count = _setting("Synthetic shuffling", 20, "Denoising steps for each diffusion sample.")
+    near_copy: NonNegative = _setting(
+        "Synthetic shuffling", 0.5, "Drop samples this near a real example, where 1 is a real neighbour."
+    )
 
     fleet: str = _setting("Fleet", "uniform", "A preset fleet or a CSV file.")
     jitter: NonNegative | None = _setting("Fleet", None, "Every device's spread of timings.")
@@ -102,6 +127,10 @@ class Settings(BaseModel):
     eval_every: Count = _setting("Run", 1, "Rounds between evaluations. The last round is always evaluated.")
     eval_batch_size: Count = _setting("Run", 128, "Examples in each batch of an evaluation.")
     log_batches: bool = _setting("Run", False, "Log every batch's loss and accuracy.")
+    drift_diversity: bool = _setting("Run", False, "Log how far clients' changes to each layer disagree.")
+    conformal: Annotated[float, Field(gt=0, lt=1)] | None = _setting(
+        "Run", None, "Calibrate prediction sets that miss the true class at this rate, such as 0.1."
+    )
     seed: Annotated[int, Field(ge=0, lt=2**63)] = _setting("Run", 0, "The seed of every random choice.")
     engine: Literal["processes", "inline"] = _setting("Run", "processes", "Where tasks run.")
     workers: Count | None = _setting("Run", None, "Worker processes. By default one for each core or GPU.")

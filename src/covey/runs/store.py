@@ -7,7 +7,7 @@ therefore writes only the states that changed, and the files that it names stay 
 from collections import OrderedDict
 from pathlib import Path
 
-from covey.core.client import Edits, State, edited
+from covey.core.memory import Edits, State, edited
 from covey.core.schema import Schema
 from covey.errors import require
 from covey.runs.files import sync, writing

@@ -15,6 +15,8 @@ _UNSET = ("", "none", "null")
 
 def checked(name: str, annotation: Any, value: Any) -> Any:
     forms, choices, given = list(_forms(annotation)), choices_of(annotation), value
+    if isinstance(value, int) and choices and int not in forms:
+        value = str(value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, np.generic | np.ndarray):

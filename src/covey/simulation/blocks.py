@@ -1,7 +1,6 @@
 """How many tasks go to a worker together."""
 
-from covey.core.batches import batch_sizes
-from covey.core.client import training_operations
+from covey.core.client import planned_operations
 from covey.core.examples import Array
 from covey.core.plan import Plan
 from covey.core.schema import Schema
@@ -19,7 +18,6 @@ def block_size(plan: Plan, schema: Schema, model: Model, examples: Array) -> int
     if not plan.summable:
         return 1
     typical = max(int(examples.sum() // (examples > 0).sum()), 1)
-    trained = sum(batch_sizes(typical, plan.local, schema.needs_pairs))
-    operations = max(training_operations(model, Projection(schema), trained), 1)
+    operations = max(planned_operations(plan, model, Projection(schema), typical), 1)
     enough = int(_OPERATIONS_PER_PARAMETER * schema.parameters / operations)
     return max(min(enough, _LARGEST, plan.schedule.per_round // _FEWEST_BLOCKS), 1)

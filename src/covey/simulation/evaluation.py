@@ -1,7 +1,11 @@
-"""Scores a model on the server's test set and on the clients' held-out data, across all workers."""
+"""Runs a model on the server's test set and on the clients' held-out data, across all workers."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+
+from covey.core.examples import Array
 from covey.core.learner import Score
 from covey.core.schema import Tensors
 from covey.data import FederatedData
@@ -18,11 +22,7 @@ _MOST_JOBS = 32
 @dataclass(frozen=True)
 class Evaluation:
     test: Score
-    clients: list[Score]  # empty if none holds data out
-
-    @property
-    def held_out(self) -> Score:
-        return sum(self.clients, Score())
+    held_out: Score
 
     @property
     def headline(self) -> Score:
@@ -30,13 +30,32 @@ class Evaluation:
 
 
 def evaluate(engine: Engine, weights: Tensors, data: FederatedData, batch_size: int) -> Evaluation:
+    return Evaluation(*(sum(scores, Score()) for scores in _run(engine, weights, data, batch_size, False)))
+
+
+def predict(
+    engine: Engine, weights: Tensors, data: FederatedData, batch_size: int
+) -> list[tuple[Array, Array]]:
+    """Outputs and targets, for the test set and then for the held-out data."""
+    return [
+        (
+            np.concatenate([pair[0] for pair in pairs] or [[]]),
+            np.concatenate([pair[1] for pair in pairs] or [[]]),
+        )
+        for pairs in _run(engine, weights, data, batch_size, True)
+    ]
+
+
+def _run(
+    engine: Engine, weights: Tensors, data: FederatedData, batch_size: int, outputs: bool
+) -> list[list[Any]]:
+    def submit(held_out: bool, span: range) -> Any:
+        return engine.submit(lambda: Scoring(weights, held_out, span, batch_size, outputs), (AT_ONCE,))
+
     tests = _spans(len(data.test) if data.test else 0, _BATCHES_PER_JOB * batch_size)
     clients = _spans(data.clients if data.held_out_sizes.any() else 0, _CLIENTS_PER_JOB)
-    jobs = [Scoring(weights, False, span, batch_size) for span in tests]
-    jobs += [Scoring(weights, True, span, batch_size) for span in clients]
-    orders = [engine.submit(lambda job=job: job, (AT_ONCE,)) for job in jobs]  # type: ignore[misc]
-    scores: list[Score] = [score for order in orders for score in engine.result(order)]
-    return Evaluation(sum(scores[: len(tests)], Score()), scores[len(tests) :])
+    groups = [submit(False, span) for span in tests], [submit(True, span) for span in clients]
+    return [[item for order in orders for item in engine.result(order)] for orders in groups]
 
 
 def _spans(count: int, unit: int) -> list[range]:

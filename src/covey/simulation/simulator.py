@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from covey.core import events, wire
-from covey.core.batches import batch_sizes
-from covey.core.client import Edits, State, training_operations
+from covey.core.client import planned_operations
 from covey.core.events import Dropped, Status, Ticket
-from covey.core.messages import Task
+from covey.core.memory import Edits, State
+from covey.core.messages import TRAINING, Task
 from covey.core.server import Server
 from covey.errors import RunError
 from covey.simulation.agenda import AT_ONCE, Agenda, Entry, Kind
@@ -82,7 +82,7 @@ class Simulator:
             arrival = self._resolve(entry.task)
             # Where the round waits for all, the order of arrival is of no consequence. Taking blocks in
             # the order in which they fold means that none has to be held.
-            if arrival <= entry.time or self.server.plan.summable:
+            if arrival <= entry.time or self.server.summable:
                 return max(self.now, arrival)
             self._agenda.pop()
             self._agenda.add(entry._replace(time=arrival))
@@ -125,8 +125,8 @@ class Simulator:
                 self._launch(tickets)
             case events.Settled():
                 return self._settle(action)
-            case events.Stepped(tasks):
-                return self._charge_step(tasks)
+            case events.Stepped():
+                return self._charge_step(action)
             case events.RoundEnded(number):
                 return [self._close_round(number)]
             case events.Wake(at):
@@ -142,9 +142,7 @@ class Simulator:
         for ticket in tickets:
             task, pace = server.task(ticket), self._fleet.pace(server.seed, ticket.client, ticket.turn)
             size = wire.length(task)
-            examples = sum(batch_sizes(ticket.examples, server.plan.local, server.schema.needs_pairs))
-            projection = server.plan.view.projection(server.schema, ticket.selection)
-            compute = pace.compute(training_operations(self._model, projection, examples))
+            compute = pace.compute(self._least_operations(ticket))
             flight = Flight(
                 ticket.task,
                 ticket.client,
@@ -164,10 +162,17 @@ class Simulator:
                 self._agenda.add(Entry(self.now + share * (flight.arrival - self.now), Kind.DROPOUT, task.id))
         if going:
             soonest = max(self._flights[task].arrival for task in going)
-            entry = Entry(self.now if server.plan.summable else soonest, Kind.BLOCK, min(going))
+            entry = Entry(self.now if server.summable else soonest, Kind.BLOCK, min(going))
             self._blocks[entry.task] = list(going)
             self._agenda.add(entry)
             self._submit(entry, list(going.values()))
+
+    def _least_operations(self, ticket: Ticket) -> float:
+        if ticket.stage != TRAINING:
+            return 0.0
+        plan = self.server.plan
+        projection = plan.view.projection(self.server.schema, ticket.selection)
+        return planned_operations(plan, self._model, projection, ticket.examples)
 
     def _submit(self, entry: Entry, tasks: list[Task]) -> None:
         tickets = [self.server.tickets[task.id] for task in tasks]
@@ -179,7 +184,7 @@ class Simulator:
             Assignment(ticket, task, self._store.get(ticket.client))
             for ticket, task in zip(tickets, tasks, strict=True)
         ]
-        return Training(assignments, summed=self.server.plan.summable and len(assignments) > 1)
+        return Training(assignments, summed=self.server.summable and len(assignments) > 1)
 
     def _resolve(self, block: int) -> float:
         """Waits for the block, and gives the time at which its last reply arrives."""
@@ -223,20 +228,29 @@ class Simulator:
             return [flight.record(self._name(ticket.client), settled.status, reason=settled.reason)]
         if edits:
             self._store.commit(ticket.client, ticket.task, edits)
-        flight.metrics["staleness"] = settled.staleness
-        totals.examples += ticket.examples
-        totals.loss += ticket.examples * flight.metrics["loss"]
-        totals.correct += ticket.examples * flight.metrics["accuracy"]
+        if ticket.stage == TRAINING:
+            flight.metrics["staleness"] = settled.staleness
+            totals.examples += ticket.examples
+            totals.loss += ticket.examples * flight.metrics["loss"]
+            totals.correct += ticket.examples * flight.metrics["accuracy"]
         return []
 
-    def _charge_step(self, tasks: tuple[int, ...]) -> list[Record]:
-        operations = _OPERATIONS_PER_MERGED_VALUE * self.server.schema.parameters * len(tasks)
+    def _charge_step(self, step: events.Stepped) -> list[Record]:
+        operations = _OPERATIONS_PER_MERGED_VALUE * step.values
         seconds, records = operations / (self._server_gflops * 1e9), []
-        for flight in map(self._flights.pop, tasks):
+        for flight in map(self._flights.pop, step.tasks):
             flight.waiting, flight.server = self.now - flight.arrival, seconds
             records.append(flight.record(self._name(flight.client), Status.ACCEPTED))
         self.now += seconds
-        return records
+        when = {"time": self.now, "step": self.server.version}
+        records += [
+            {"event": "observation", **when, "name": n, "values": v} for n, v in step.observations.items()
+        ]
+        return (
+            [*records, {"event": "notice", "time": self.now, "message": step.notice}]
+            if step.notice
+            else records
+        )
 
     def _close_round(self, number: int) -> Record:
         totals = self.totals

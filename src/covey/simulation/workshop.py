@@ -2,16 +2,17 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from covey.core import messages, wire
 from covey.core.batches import plain_batches
-from covey.core.client import Edits, State, perform
+from covey.core.client import perform
 from covey.core.events import Dropped, Status, Ticket
 from covey.core.intake import Intake
-from covey.core.learner import Costed, Learner, Score
+from covey.core.learner import Costed, Learner
+from covey.core.memory import Edits, State
 from covey.core.messages import Reply, Task
 from covey.core.schema import Tensors
 from covey.core.tally import Tally
@@ -76,6 +77,7 @@ class Scoring:
     held_out: bool
     span: range
     batch_size: int
+    outputs: bool = False  # gives outputs and targets in place of scores
 
 
 Job = Training | Scoring
@@ -87,7 +89,7 @@ class Workshop:
         with setup.model.isolated():
             self._learner = setup.model.learner(device, setup.frozen)
 
-    def run(self, job: Job) -> Trained | list[Score]:
+    def run(self, job: Job) -> Trained | list[Any]:
         with self._setup.model.isolated():
             if isinstance(job, Scoring):
                 return self._score(job)
@@ -97,10 +99,10 @@ class Workshop:
 
     def _train(self, assignment: Assignment, tally: Tally | None) -> Outcome:
         intake, ticket = self._setup.intake, assignment.ticket
-        examples = self._setup.data.train(ticket.client)
+        data = self._setup.data.client(ticket.client)
         try:
             finished = perform(
-                intake.plan, intake.schema, self._learner, assignment.task, examples, assignment.state
+                intake.plan, intake.schema, self._learner, assignment.task, data, assignment.state
             )
         except MemoryError:
             raise  # the simulating machine's trouble, which must not pass for the client's
@@ -116,16 +118,18 @@ class Workshop:
         intake.fold(tally, update)
         return Outcome(brief, size, finished.edits)
 
-    def _score(self, job: Scoring) -> list[Score]:
+    def _score(self, job: Scoring) -> list[Any]:
         data, local = self._setup.data, self._setup.intake.plan.local
         if job.held_out:
             sets = [data.held_out(client) for client in job.span]
         else:
             assert data.test is not None
             sets = [data.test.subset(np.arange(job.span.start, job.span.stop))]
-        return [
-            self._learner.evaluate(job.weights, plain_batches(examples, job.batch_size, local), local)
-            if len(examples)
-            else Score()
-            for examples in sets
-        ]
+        results: list[Any] = []
+        for examples in filter(len, sets):
+            batches = plain_batches(examples, job.batch_size, local)
+            if job.outputs:
+                results.append((self._learner.predict(job.weights, batches), examples.targets))
+            else:
+                results.append(self._learner.evaluate(job.weights, batches, local))
+        return results

@@ -1,12 +1,12 @@
 """Rules change local training, and declare the side data that they need for it."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import ClassVar
 
 from covey.core.learner import Adjustments
 from covey.core.local import Local
+from covey.core.regions import Patches
 from covey.core.schema import Schema, Tensors
 
 
@@ -25,34 +25,60 @@ class SideData:
     tensors: tuple[str, ...]
     reduction: Reduction
     sent_down: bool = False  # whether tasks carry the rule's server state
+    kept: bool = True  # whether the server has a state for the rule
+    is_change: bool = False  # whether the values are the model's change itself, which need not travel twice
 
 
 @dataclass(frozen=True)
 class Briefing:
     """What a rule knows at the client, in the coordinates of the client's model."""
 
+    schema: Schema
     local: Local
     lr: float
-    steps: int
+    start: Tensors
     received: Tensors  # the server's state for this rule
     memory: Tensors  # the client's own, under a population mean
 
 
 @dataclass(frozen=True)
-class Rule(ABC):
+class Debriefing:
+    """What came of local training."""
+
+    change: Tensors
+    steps: int  # those behind the change, which are fewer than planned after a fall-back
+    gradient_sums: Tensors
+    start_gradient: Tensors
+
+
+@dataclass(frozen=True)
+class Rule:
     name: ClassVar[str]
+
+    def check(self, local: Local) -> None:
+        """Raises InputError if the rule makes no sense with this local training."""
 
     def side_data(self, schema: Schema) -> SideData | None:
         return None
 
-    @abstractmethod
     def adjust(self, briefing: Briefing, adjustments: Adjustments) -> None:
         """At the client, before training."""
 
-    def report(self, briefing: Briefing, change: Tensors) -> Tensors:
+    def report(self, briefing: Briefing, debriefing: Debriefing) -> Tensors:
         """At the client, after training: the side data to send."""
         return {}
 
     def absorb(self, state: Tensors, reduced: Tensors) -> Tensors:
         """At the server's step: the next state. It starts as zeros and, by default, sums the reports."""
         return {name: values + reduced[name] if name in reduced else values for name, values in state.items()}
+
+    def steer(self, state: Tensors, direction: Tensors, share: float) -> None:
+        """Then: changes the merged direction in place. This step has that `share` of a round's replies."""
+
+    def measure(self, change: Patches) -> dict[str, float]:
+        """Numbers about one reply, which are summed over a step for `observe`."""
+        return {}
+
+    def observe(self, schema: Schema, reduced: Tensors, measured: dict[str, float]) -> dict[str, float]:
+        """Figures about a step, for the event log."""
+        return {}

@@ -8,15 +8,18 @@ import torch
 from torch import nn
 
 from covey.core.batches import Batch
-from covey.core.examples import Array
-from covey.core.learner import Lesson, Score, Trained
+from covey.core.examples import Array, Examples
+from covey.core.learner import Generator, Lesson, Samples, Score, Trained
 from covey.core.local import Local
 from covey.core.schema import Role, Schema, Shape, Tensors
+from covey.learners.torch.factored import descend, factored, large_linear_layers
 from covey.learners.torch.isolation import isolated, seed_device, seeded
 from covey.learners.torch.losses import count_correct, mean_loss
 from covey.learners.torch.runner import Feeding, Runner
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.stepping import Stepper
+from covey.learners.torch.synthesis import synthesize
+from covey.learners.torch.tensors import to_array, zeros_like
 
 
 def materialised(module: nn.Module, seed: int, feeding: Feeding, blank: Array) -> nn.Module:
@@ -57,6 +60,9 @@ class TorchLearner:
         self._runner = runner = Runner(model.build(), model.feeding, device)
         runner.load(frozen)
         self._parameters = {name: runner.tensor(name) for name in self._schema.trainable}
+        self._large = {
+            n: layer for n, layer in large_linear_layers(runner.module).items() if n in self._parameters
+        }
         self._changing = self._schema.trainable + self._schema.buffers
         # Buffers that no task carries are put back before each use, or one client's would leak to the next.
         self._constants = {
@@ -72,14 +78,12 @@ class TorchLearner:
         runner = self._begin(lesson.weights, lesson.seed, training=True)
         stepper = Stepper(self._parameters, lesson)
         losses, correct = [], []
-        with torch.enable_grad():
+        plain = [layer for name, layer in self._large.items() if stepper.is_plain(name)]
+        with torch.enable_grad(), factored(plain) as factors:
             for x, y in lesson.batches:
-                outputs = (
-                    runner.forward_alone(x) if len(x) == 1 and self._schema.needs_pairs else runner.forward(x)
-                )
-                targets = runner.targets(y)
-                loss = mean_loss(lesson.local.loss, outputs, targets)
+                loss, outputs, targets = self._forward(x, y, lesson.local)
                 loss.backward()
+                descend(factors, lesson.lr)
                 stepper.step()
                 losses.append(loss.detach())
                 correct.append(count_correct(outputs.detach(), targets))
@@ -87,8 +91,27 @@ class TorchLearner:
             weights=runner.read(self._changing),
             losses=torch.stack(losses).cpu().double().numpy(),
             correct=torch.stack(correct).cpu().double().numpy(),
-            optimizer_state=stepper.state() if lesson.local.keep_optimizer else {},
+            optimizer_state=stepper.state() if lesson.return_state else {},
+            gradient_sums={name: to_array(sums) for name, sums in stepper.gradient_sums.items()},
         )
+
+    def gradient(self, lesson: Lesson) -> Tensors:
+        self._begin(lesson.weights, lesson.seed, training=True)
+        sums, examples = (
+            {name: zeros_like(self._parameters[name]) for name in lesson.adjustments.start_gradient},
+            0,
+        )
+        for x, y in lesson.batches:
+            with torch.enable_grad():
+                loss = self._forward(x, y, lesson.local)[0]
+                found = torch.autograd.grad(
+                    loss, [self._parameters[name] for name in sums], allow_unused=True
+                )
+            for total, gradient in zip(sums.values(), found, strict=True):
+                if gradient is not None:
+                    total.add_(gradient.to(total.dtype), alpha=len(y))
+            examples += len(y)
+        return {name: to_array(total / examples) for name, total in sums.items()}
 
     @torch.no_grad()
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score:
@@ -98,6 +121,21 @@ class TorchLearner:
             loss = float(mean_loss(local.loss, outputs, targets))
             score += Score(len(y), loss * len(y), float(count_correct(outputs, targets)))
         return score
+
+    @torch.no_grad()
+    def predict(self, weights: Tensors, batches: Iterable[Batch]) -> Array:
+        runner = self._begin(weights, 0, training=False)
+        return to_array(torch.cat([runner.forward(x).cpu().double() for x, _ in batches]))
+
+    def synthesize(self, generator: Generator, examples: Examples, labels: Array, seed: int) -> Samples:
+        return synthesize(generator, examples, labels, seed, self._runner.device)
+
+    def _forward(self, x: Array, y: Array, local: Local) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The loss, outputs and targets of a training pass."""
+        runner = self._runner
+        outputs = runner.forward_alone(x) if len(x) == 1 and self._schema.needs_pairs else runner.forward(x)
+        targets = runner.targets(y)
+        return mean_loss(local.loss, outputs, targets), outputs, targets
 
     def _begin(self, weights: Tensors, seed: int, training: bool) -> Runner:
         runner = self._runner

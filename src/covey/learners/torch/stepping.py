@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from covey.core.learner import Lesson, OptimizerState
-from covey.learners.torch.tensors import like, to_array, working_dtype
+from covey.learners.torch.tensors import like, to_array, working_dtype, zeros_like
 
 _ADAM_BETA1, _ADAM_BETA2, _ADAM_EPSILON = 0.9, 0.999, 1e-8
 _COUNT = "count"
@@ -17,14 +17,18 @@ _COUNT = "count"
 class Stepper:
     def __init__(self, parameters: dict[str, torch.Tensor], lesson: Lesson) -> None:
         adjustments, kept = lesson.adjustments, dict(lesson.optimizer_state)
-        self._parameters, self._local, self._lr = parameters, lesson.local, lesson.lr
-        self._pull = adjustments.pull
+        self._parameters, self._local, self.lr = parameters, lesson.local, lesson.lr
+        self._pull, self._momentum = adjustments.pull, adjustments.momentum
         self._counts = {name: int(count) for name, count in kept.pop(_COUNT, {}).items()}
         self._moments = {
             slot: {name: like(parameters[name], values) for name, values in tensors.items()}
             for slot, tensors in kept.items()
         }
         self._shift = {name: like(parameters[name], values) for name, values in adjustments.shift.items()}
+        self._step_shift = {
+            name: like(parameters[name], values) for name, values in adjustments.step_shift.items()
+        }
+        self.gradient_sums = {name: zeros_like(parameters[name]) for name in adjustments.sum_gradients}
         self._anchor = {
             name: like(p, adjustments.anchor[name]) for name, p in parameters.items() if self._pull
         }
@@ -38,6 +42,8 @@ class Stepper:
             torch._foreach_mul_(list(gradients.values()), (local.clip / (norm + 1e-6)).clamp(max=1))
         for name, gradient in gradients.items():
             parameter = self._parameters[name]
+            if name in self.gradient_sums:
+                self.gradient_sums[name] += gradient
             if name in self._shift:
                 gradient += self._shift[name]
             if self._pull:
@@ -45,7 +51,15 @@ class Stepper:
             if local.weight_decay:
                 gradient.add_(parameter, alpha=local.weight_decay)
             direction = self._adam(name, gradient) if local.optimizer == "adam" else self._sgd(name, gradient)
-            parameter.sub_(direction, alpha=self._lr)
+            parameter.sub_(direction, alpha=self.lr)
+        for name, shift in self._step_shift.items():
+            self._parameters[name].sub_(shift, alpha=self.lr)
+
+    def is_plain(self, name: str) -> bool:
+        """Whether this parameter's step is its gradient times the rate, plus at most a fixed shift."""
+        local = self._local
+        transformed = local.optimizer != "sgd" or local.clip or self._momentum.get(name, local.momentum)
+        return not (transformed or local.weight_decay or self._pull or name in self.gradient_sums)
 
     def state(self) -> OptimizerState:
         state = {
@@ -61,7 +75,7 @@ class Stepper:
         for name, parameter in self._parameters.items():
             gradient, parameter.grad = parameter.grad, None
             if gradient is None:
-                # As in torch.optim, an unused parameter rests, unless a rule moves it.
+                # As in torch.optim, a parameter with no gradient rests, unless a rule moves it.
                 if name not in self._shift and not self._pull:
                     continue
                 gradient = torch.zeros_like(parameter)
@@ -77,7 +91,7 @@ class Stepper:
         return tensors[name]
 
     def _sgd(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
-        momentum = self._local.momentum
+        momentum = self._momentum.get(name, self._local.momentum)
         if not momentum:
             return gradient
         velocity = self._moment("momentum", name, gradient)
@@ -85,7 +99,7 @@ class Stepper:
         return gradient.add_(velocity, alpha=momentum) if self._local.nesterov else velocity
 
     def _adam(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
-        beta1 = self._local.momentum or _ADAM_BETA1
+        beta1 = self._momentum.get(name, self._local.momentum or _ADAM_BETA1)
         count = self._counts[name] = self._counts.get(name, 0) + 1
         first = self._moment("first", name, gradient).lerp_(gradient, 1 - beta1)
         second = self._moment("second", name, gradient).mul_(_ADAM_BETA2)

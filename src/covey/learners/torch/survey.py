@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from covey.core.batches import Batch
+from covey.core.batches import Batch, prepare
 from covey.core.examples import Array
 from covey.core.learner import same_outputs
 from covey.core.local import Local, Loss
@@ -25,8 +25,9 @@ _CPU = torch.device("cpu")
 
 
 def survey(source: ModelSource, batch: Batch, local: Local) -> tuple[TorchModel, Tensors]:
-    """The model and its starting weights. `batch` is at least two real examples."""
-    (x, y), loss = batch, local.loss
+    """The model and its starting weights. `batch` is at least two real examples, as they are stored."""
+    x, y, loss = prepare(batch[0], local), batch[1], local.loss
+    example, classes = TensorSpec(x.shape[1:], batch[0].dtype), 0 if y.dtype.kind == "f" else source.outputs
     with seeded(source.seed), torch.enable_grad():
         runner, weights, outputs = _first_pass(source, x)
         _check_outputs(outputs, y, source.outputs, loss)
@@ -35,9 +36,9 @@ def survey(source: ModelSource, batch: Batch, local: Local) -> tuple[TorchModel,
             mean_loss(loss, outputs, runner.targets(y)).backward()
         except Exception as error:
             raise InputError(f"The model's backward pass failed with {describe(error)}") from error
-        specs = _specs(runner, weights)
+        specs = _in_order_of_use(_specs(runner, weights), runner, x)
         weights = {name: weights[name] for name in specs}
-        schema = Schema(specs, needs_pairs=not _succeeds(runner, x[:1]))
+        schema = Schema(specs, not _succeeds(runner, x[:1]), example, classes)
         require(
             local.batch_size > 1 or not schema.needs_pairs,
             "The model cannot train on a batch of one example, as batch normalisation cannot. Raise "
@@ -134,6 +135,19 @@ def _specs(runner: Runner, before: Tensors) -> dict[str, TensorSpec]:
             role = Role.STATISTIC if tensor.is_floating_point() else Role.COUNTER
         specs[name] = TensorSpec(before[name].shape, before[name].dtype, role, tuple(aliases))
     return specs
+
+
+def _in_order_of_use(specs: dict[str, TensorSpec], runner: Runner, x: Array) -> dict[str, TensorSpec]:
+    """Tensors of modules that are never called come first, so that the last ones are the model's head."""
+    called: dict[nn.Module, int] = {}
+
+    def note(module: nn.Module, inputs: object) -> None:
+        called.setdefault(module, len(called))
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        runner.forward(x)
+    owners = {name: runner.module.get_submodule(name.rpartition(".")[0]) for name in specs}
+    return {name: specs[name] for name in sorted(specs, key=lambda name: called.get(owners[name], -1))}
 
 
 def _succeeds(runner: Runner, x: Array) -> bool:

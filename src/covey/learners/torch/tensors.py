@@ -33,6 +33,10 @@ def working_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
+def zeros_like(parameter: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(parameter, dtype=working_dtype(parameter))
+
+
 def like(parameter: torch.Tensor, array: Array) -> torch.Tensor:
     """A copy of the array on the parameter's device and in its memory layout, at 32 bits or more."""
     return torch.empty_like(parameter, dtype=working_dtype(parameter)).copy_(to_tensor(array))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from covey.reports.charts.clients import label_mix
+from covey.reports.charts.drift import drift_diversity
 from covey.reports.charts.learning import accuracy, loss
 from covey.reports.charts.timing import time_spent, timeline
 from covey.reports.figure import Chart
@@ -10,7 +11,7 @@ from covey.reports.history import History
 
 CHARTS: dict[str, list[Callable[[History], Chart | None]]] = {
     "Learning": [accuracy, loss],
-    "Data": [label_mix],
+    "Data": [label_mix, drift_diversity],
     "Time": [timeline, time_spent],
 }
 """The page's sections, in order, with the charts of each."""

@@ -1,0 +1,36 @@
+"""Rounds and bytes to a fixed accuracy on Fashion-MNIST at Dirichlet 0.1, at equal momentum and tuning."""
+
+import trials
+
+BASE = {
+    "data": "fashion-mnist",
+    "model": "mlp",
+    "clients": 10,
+    "partition": "dirichlet:0.1",
+    "local_steps": 100,
+    "batch_size": 32,
+    "target_accuracy": 0.83,
+    "rounds": 150,
+}
+METHODS = {
+    "FedAvg": {"algorithm": "fedavg"},
+    "SCAFFOLD": {"algorithm": "scaffold"},
+    "FedPVR": {"algorithm": "fedpvr"},
+    "FedAvg with shuffling": {"algorithm": "fedavg", "synthetic": "vae"},
+}
+GRID = [{"lr": lr} for lr in (0.1, 0.2, 0.05)]
+
+
+def main() -> None:
+    arguments, rows = trials.parser(__doc__, "drift").parse_args(), []
+    for name, method in METHODS.items():
+        folder = arguments.out / name
+        choice = trials.tune(folder, arguments.engine, BASE | method, GRID, "rounds", "rounds")
+        runs = trials.over_seeds(folder, arguments.engine, BASE | method | choice)
+        rounds = trials.figures([trials.cost(run, "rounds") for run in runs])
+        rows.append([name, trials.spelled(choice), rounds, trials.figures([*map(trials.megabytes, runs)])])
+    trials.print_table(["Method", "Tuned", "Rounds", "MB"], rows)
+
+
+if __name__ == "__main__":
+    main()

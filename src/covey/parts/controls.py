@@ -1,0 +1,91 @@
+"""Control variates, which cancel each client's pull away from the common gradient."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from covey.core.examples import Array
+from covey.core.learner import Adjustments
+from covey.core.local import Local
+from covey.core.schema import Schema, Tensors
+from covey.core.slots.rule import Briefing, Debriefing, Reduction, Rule, SideData
+from covey.errors import require
+from covey.parts.layers import ALL, Layers
+
+Option = Literal["ii", "i"]
+Correction = Literal["gradient", "step"]
+
+
+@dataclass(frozen=True)
+class ControlVariates(Rule):
+    """Adds c − cᵢ to each local gradient (Karimireddy et al., ICML 2020).
+
+    Option II:  cᵢ ← cᵢ − c + (x − y) / (A·lr)
+    Option I:   cᵢ ← the gradient at x on all the client's examples
+    Server:     c ← c + Σ wᵢ·Δcᵢ, with weights that sum to 1 over all clients
+
+    Beyond the paper: with `correction="gradient"` the term goes through momentum, and A is the reach of the
+    steps taken. With "step" it is added after momentum or Adam, and A is their number. Where the distance
+    travelled does not tell the gradient (Adam, kept momentum, 16-bit weights), the first form takes the mean
+    of the gradients instead, which is what the formula gives under plain SGD.
+
+    `momentum` replaces the plan's on the corrected tensors.
+    """
+
+    on: Layers = ALL
+    option: Option = "ii"
+    correction: Correction = "gradient"
+    momentum: float | None = None
+    name = "controls"
+
+    def __post_init__(self) -> None:
+        require(self.option in ("i", "ii"), f"option is 'i' or 'ii', not {self.option!r}.")
+        require(self.correction in ("gradient", "step"), f"correction cannot be {self.correction!r}.")
+        require(0 <= (self.momentum or 0) < 1, f"A momentum is at least 0 and below 1, not {self.momentum}.")
+
+    def check(self, local: Local) -> None:
+        require(
+            self.option == "ii" or self.correction == "gradient" or not self._transforms(local),
+            "Option I's controls are gradients, and correction=step would add them to steps that momentum or "
+            "Adam has rescaled. Use correction=gradient, or option=ii.",
+        )
+
+    def side_data(self, schema: Schema) -> SideData:
+        return SideData(self.on.tensors(schema), Reduction.POPULATION_MEAN, sent_down=True)
+
+    def adjust(self, briefing: Briefing, adjustments: Adjustments) -> None:
+        shift = {name: server - briefing.memory[name] for name, server in briefing.received.items()}
+        adjustments.add_shift(shift, after_optimizer=self.correction == "step")
+        if self.momentum is not None:
+            adjustments.momentum |= dict.fromkeys(shift, self.momentum)
+        if self.option == "i":
+            adjustments.start_gradient |= set(shift)
+        else:
+            adjustments.sum_gradients |= {name for name in shift if not self._distance_tells(briefing, name)}
+
+    def report(self, briefing: Briefing, debriefing: Debriefing) -> Tensors:
+        return {name: self._control_change(briefing, debriefing, name) for name in briefing.received}
+
+    def _control_change(self, briefing: Briefing, debriefing: Debriefing, name: str) -> Array:
+        local, steps = briefing.local, debriefing.steps
+        if self.option == "i":
+            gradient = debriefing.start_gradient[name]
+        elif not self._distance_tells(briefing, name):
+            gradient = debriefing.gradient_sums[name] / steps
+        else:
+            reach = steps if self.correction == "step" else local.reach(steps, self.momentum)
+            return np.asarray(
+                debriefing.change[name] * (-1 / (reach * briefing.lr)) - briefing.received[name]
+            )
+        return np.asarray(gradient + local.weight_decay * briefing.start[name] - briefing.memory[name])
+
+    def _transforms(self, local: Local) -> bool:
+        return local.optimizer == "adam" or bool(local.momentum if self.momentum is None else self.momentum)
+
+    def _distance_tells(self, briefing: Briefing, name: str) -> bool:
+        local = briefing.local
+        if not briefing.lr:
+            return False
+        inherited = local.optimizer == "adam" or (local.keep_optimizer and self._transforms(local))
+        return self.correction == "step" or not (inherited or briefing.schema[name].dtype.itemsize < 4)

@@ -1,0 +1,75 @@
+"""Ways to choose some of a model's trainable tensors."""
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from covey.core.schema import Schema
+from covey.errors import require, unknown
+
+_HEAD_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Layers:
+    """All of them. Subclasses choose fewer."""
+
+    def tensors(self, schema: Schema) -> tuple[str, ...]:
+        return schema.trainable
+
+
+ALL = Layers()
+
+
+@dataclass(frozen=True)
+class Named(Layers):
+    """Layers or tensors by name. A name covers all that is inside it, and may hold `*`."""
+
+    names: Sequence[str]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", (self.names,) if isinstance(self.names, str) else tuple(self.names))
+
+    def tensors(self, schema: Schema) -> tuple[str, ...]:
+        chosen: set[str] = set()
+        for pattern in self.names:
+            found = {
+                name
+                for name in schema.trainable
+                for spelling in (name, *schema[name].aliases)
+                if fnmatch.fnmatchcase(spelling, pattern) or fnmatch.fnmatchcase(spelling, f"{pattern}.*")
+            }
+            if not found:
+                raise unknown("trainable layer", pattern, schema.layers)
+            chosen |= found
+        return tuple(name for name in schema.trainable if name in chosen)
+
+
+@dataclass(frozen=True)
+class Last(Layers):
+    """The last layers that the forward pass uses. A layer is a module with trainable tensors of its own."""
+
+    count: int
+
+    def tensors(self, schema: Schema) -> tuple[str, ...]:
+        layers = list(schema.layers.values())
+        require(
+            0 <= self.count <= len(layers),
+            f"The last {self.count} layers are asked for, and the model has {len(layers)}.",
+        )
+        return tuple(name for layer in layers[len(layers) - self.count :] for name in layer)
+
+
+@dataclass(frozen=True)
+class Classifier(Layers):
+    """The last layer with a weight matrix, and the linear ones before it that fit a tenth of the model."""
+
+    def tensors(self, schema: Schema) -> tuple[str, ...]:
+        chosen: list[str] = []
+        for layer in reversed(schema.layers.values()):
+            linear = max(len(schema[name].shape) for name in layer) == 2
+            fits = sum(schema[name].size for name in (*layer, *chosen)) <= _HEAD_SHARE * schema.parameters
+            if any(len(schema[name].shape) >= 2 for name in chosen) and not (linear and fits):
+                break
+            chosen = layer + chosen
+        return tuple(chosen)

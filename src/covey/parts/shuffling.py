@@ -1,0 +1,138 @@
+"""Synthetic-data shuffling."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from covey.core import seeds
+from covey.core.examples import Array, ClientData, Examples
+from covey.core.learner import Generator, Learner, Samples
+from covey.core.messages import InvalidMessage, NotFinite
+from covey.core.schema import Schema, Tensors
+from covey.core.slots.stage import Conclusion, Contribution, Stage
+from covey.errors import require
+from covey.parts.closeness import closeness
+
+Source = Literal["vae", "diffusion", "ready-made"]
+Sharing = Literal["shuffled", "own"]
+TrainOn = Literal["both", "real", "synthetic"]
+
+DEFAULT_STEPS = {"vae": 600, "diffusion": 2000}
+_FEWEST_EXAMPLES = 10  # a generator fitted to fewer could only repeat them
+_MOST_READY_MADE = 100  # for each real example
+
+
+@dataclass(frozen=True)
+class SyntheticShuffle(Stage):
+    """Clients fit generators, and the server pools, shuffles and deals out the samples (Li et al., TMLR).
+
+    Each client draws `samples`, by default as many as it has examples, in its own mix of classes. It fits
+    the generator on the share `fit_on` of its data. With `sharing="own"` it keeps them and sends none.
+
+    Beyond the paper: a sample is dropped if its closeness to a real example is `near_copy` or less, and
+    training takes the same steps as without the stage. None of this is differential privacy.
+    """
+
+    source: Source = "vae"
+    samples: int | None = None
+    sharing: Sharing = "shuffled"
+    train_on: TrainOn = "both"
+    steps: int | None = None
+    sampling_steps: int = 20
+    fit_on: float = 1.0
+    near_copy: float = 0.5
+    name = "synthetic"
+
+    def __post_init__(self) -> None:
+        require(self.source in (*DEFAULT_STEPS, "ready-made"), f"Unknown generator {self.source!r}.")
+        require(self.sharing in ("shuffled", "own"), f"sharing cannot be {self.sharing!r}.")
+        require(self.train_on in ("both", "real", "synthetic"), f"train_on cannot be {self.train_on!r}.")
+        require(self.near_copy >= 0 and 0 < self.fit_on <= 1, "near_copy is 0 or more, and fit_on a share.")
+
+    def check(self, schema: Schema) -> None:
+        require(schema.classes, "Synthetic shuffling needs classes, and these targets are quantities.")
+        require(
+            self.source == "ready-made" or not schema.example or schema.example.dtype.kind != "i",
+            "The generators make images or floats, and these inputs are whole numbers such as token ids. "
+            "Store them as floats, or give ready-made samples.",
+        )
+
+    def contribute(self, data: ClientData, learner: Learner, seed: int) -> Contribution:
+        rng = seeds.stream(seed, "samples")
+        made, y, steps = self._make(data, learner, rng)
+        ratios, searching = closeness(made.x, data.train.take()[0])
+        keep = ratios > self.near_copy
+        samples = {"x": made.x[keep], "y": y[keep].astype(np.int32)}
+        spread = np.quantile(ratios[keep], [0, 0.5]) if keep.any() else np.zeros(2)
+        report = {"report": np.array([len(keep), keep.sum(), *spread], np.float64)}
+        sent, kept = (report, samples) if self.sharing == "own" else (report | samples, {})
+        return Contribution(sent, kept, steps, made.loss, made.operations + searching)
+
+    def validate(self, schema: Schema, examples: int, sent: Tensors) -> None:
+        expected = {"report"} if self.sharing == "own" else {"report", "x", "y"}
+        if sent.keys() != expected or sent["report"].shape != (4,):
+            raise InvalidMessage(f"it does not hold exactly {', '.join(sorted(expected))}")
+        if not all(np.isfinite(array).all() for array in sent.values()):
+            raise NotFinite("its samples hold NaN or infinity")
+        if "x" not in sent:
+            return
+        x, y, like = sent["x"], sent["y"], schema.example
+        if y.ndim != 1 or y.dtype != np.int32 or ((y < 0) | (y >= schema.classes)).any():
+            raise InvalidMessage("its labels are not class numbers")
+        if x.shape[:1] != y.shape or (like and (x.shape[1:], x.dtype) != (like.shape, like.dtype)):
+            raise InvalidMessage(f"its samples are {x.dtype} {x.shape}, unlike the real examples")
+        if len(y) > (_MOST_READY_MADE * examples if self.samples is None else self.samples):
+            raise InvalidMessage(f"it has {len(y)} samples, which is more than were asked for")
+
+    def conclude(self, sent: list[Tensors], clients: list[int], rng: np.random.Generator) -> Conclusion:
+        gifts: dict[int, Tensors] = {}
+        if self.sharing == "shuffled":
+            x, y = (np.concatenate([arrays[part] for arrays in sent]) for part in ("x", "y"))
+            shares = np.array_split(rng.permutation(len(y)), len(clients))
+            gifts = {c: {"x": x[rows], "y": y[rows]} for c, rows in zip(clients, shares, strict=True)}
+        made, kept, nearest, median = np.array([arrays["report"] for arrays in sent]).T
+        figures = {"made": made.sum(), "kept": kept.sum(), "clients": (kept > 0).sum()}
+        notice = (
+            f"{figures['clients']} of {len(clients)} clients made {kept.sum():,.0f} synthetic samples, after "
+            f"dropping {made.sum() - kept.sum():,.0f} near-copies of real examples."
+        )
+        if kept.any():
+            figures |= {"nearest": nearest[kept > 0].min(), "median": np.average(median, weights=kept)}
+            notice += (
+                f" They lie typically {figures['median']:.2f} and at least {figures['nearest']:.2f} times as "
+                "far from a real example as real neighbours do. This is not differential privacy."
+            )
+        return Conclusion(gifts, {name: value.item() for name, value in figures.items()}, notice)
+
+    def training_examples(self, examples: Examples, kept: Tensors) -> Examples:
+        if self.train_on == "real" or not len(kept.get("y", ())):
+            return examples
+        if self.train_on == "synthetic":
+            return Examples(kept["x"], kept["y"].astype(examples.y.dtype))
+        x, y = examples.take()
+        return Examples(np.concatenate([x, kept["x"]]), np.concatenate([y, kept["y"]]))
+
+    def _make(
+        self, data: ClientData, learner: Learner, rng: np.random.Generator
+    ) -> tuple[Samples, Array, int]:
+        """The samples, their labels, and the generator's steps."""
+        real = data.train
+        if self.source == "ready-made" and data.ready_made:
+            count = len(data.ready_made) if self.samples is None else self.samples
+            x, y = data.ready_made.take(_in_proportion(data.ready_made.targets, count, rng))
+            return Samples(x, np.nan, 0), y, 0
+        fitted = real.subset(_in_proportion(real.targets, round(self.fit_on * len(real)), rng))
+        if self.source == "ready-made" or len(fitted) < _FEWEST_EXAMPLES or self.samples == 0:
+            x, y = real.take(slice(0))
+            return Samples(x, np.nan, 0), y, 0
+        y = fitted.targets[_in_proportion(fitted.targets, self.samples or len(real), rng)]
+        generator = Generator(self.source, self.steps or DEFAULT_STEPS[self.source], self.sampling_steps)
+        return learner.synthesize(generator, fitted, y, int(rng.integers(2**63))), y, generator.steps
+
+
+def _in_proportion(labels: Array, count: int, rng: np.random.Generator) -> Array:
+    """Positions that keep the mix of classes, and repeat only if `count` exceeds the labels."""
+    shuffled = rng.permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    return by_class[(2 * np.arange(count) + 1) * len(labels) // (2 * max(count, 1))]
