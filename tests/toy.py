@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from covey.core import events, wire
+from covey.core.channels import ChannelGroup, ChannelMap, Member
 from covey.core.client import perform
 from covey.core.examples import ClientData, Examples
 from covey.core.learner import Score, Trained
 from covey.core.memory import edited
 from covey.core.messages import NO_TASK
+from covey.core.roster import Timing
 from covey.core.schema import Schema, TensorSpec
 from covey.core.server import Server
 
@@ -47,9 +49,6 @@ class NumpyLearner:
         ]
         return sum(scores, Score())
 
-    def multiply_adds(self, shapes):
-        return sum(int(np.prod(shape)) for shape in shapes.values())
-
 
 def quadratic(weights, x, y):
     """Each example is the loss x/2 · (w - y)², with one column of x and y for each entry of w."""
@@ -84,6 +83,13 @@ def two_layer_problem(sizes=(5, 40, 13, 8, 21, 30), seed=0):
 
 def schema_of(weights, **more):
     return Schema({name: TensorSpec(values.shape, values.dtype) for name, values in weights.items()}, **more)
+
+
+def sliceable(weights):
+    """The schema of two layers whose hidden units can be cut."""
+    units = np.arange(len(weights["first"]))[:, None]
+    hidden = ChannelGroup(("first",), (Member("first", 0, units), Member("second", 1, units, reads=True)))
+    return schema_of(weights, channels=ChannelMap((hidden,)))
 
 
 class Site:
@@ -144,7 +150,7 @@ class Federation:
         reply = wire.decode(self.sites[ticket.client].answer(self.plan, self.schema, self.learner, task))
         if self.rng.random() < self.lose:
             return events.Dropped(ticket.task, events.Status.LOST, "lost on the way")
-        return events.Replied(self.tamper(ticket, reply))
+        return events.Replied(self.tamper(ticket, reply), Timing(self.seconds[ticket.client], 0))
 
     def run(self, rounds, after_event=lambda federation: None):
         goal = self.server.rounds + rounds

@@ -1,45 +1,17 @@
 """Buffered asynchrony, sub-models, control variates, 8-bit messages and lost replies, all at once.
 
-The view and the codec are written here against the slots alone, as a user's would be.
+The codec is written here against its slot alone, as a user's would be.
 """
-
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from toy import Federation, two_layer_problem, two_layers
+from toy import Federation, sliceable, two_layer_problem, two_layers
 
 from covey.core.events import Status
 from covey.core.local import Local
 from covey.core.plan import Plan
-from covey.core.regions import Grid, Patch
 from covey.core.slots.codec import Codec, expect
-from covey.core.slots.view import Projection, View
-from covey.parts import Buffered, ControlVariates, Mean, Mix, Polynomial, Rounds
-
-HIDDEN_AXIS = {"first": 0, "second": 1}
-
-
-@dataclass(frozen=True)
-class HiddenUnits(Projection):
-    kept: np.ndarray
-
-    def shape(self, name):
-        return self.project(name, self.schema.zeros(name)).shape
-
-    def project(self, name, full):
-        return full.take(self.kept, HIDDEN_AXIS[name])
-
-    def lift(self, name, values):
-        return Patch(values, Grid({HIDDEN_AXIS[name]: self.kept}))
-
-
-class SomeHiddenUnits(View):
-    def select(self, schema, state, occasion):
-        return {"kept": np.sort(occasion.rng.permutation(8)[:6])}
-
-    def projection(self, schema, selection):
-        return HiddenUnits(schema, selection["kept"])
+from covey.parts import Buffered, Channels, ControlVariates, Mean, Mix, Polynomial, Rounds
 
 
 class EightBits(Codec):
@@ -56,14 +28,22 @@ def federation(schedule, merge):
     plan = Plan(
         schedule,
         Local(lr=0.03, batch_size=4),
-        view=SomeHiddenUnits(),
+        view=Channels(),
         rules=[ControlVariates()],
         downlink=EightBits(),
         uplink=EightBits(),
         merge=merge,
     )
     weights, clients = two_layer_problem()
-    return Federation(plan, clients, weights, two_layers, seconds=[1, 2.3, 3, 4.1, 5, 8], lose=0.2)
+    return Federation(
+        plan,
+        clients,
+        weights,
+        two_layers,
+        seconds=[1, 2.3, 3, 4.1, 5, 8],
+        lose=0.2,
+        schema=sliceable(weights),
+    )
 
 
 MIXES = [

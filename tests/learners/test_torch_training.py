@@ -112,9 +112,14 @@ class Indexing(Viewing):
 
 
 def test_a_speed_up_is_used_only_where_the_model_allows_it():
+    def normed():
+        return nn.Sequential(nn.BatchNorm2d(1), Viewing().features, nn.Flatten(), nn.Linear(8, 3))
+
     x, y = blobs(4, features=36)
-    feedings = [learner_for(m, Local(), (x.reshape(4, 1, 6, 6), y))[0].feeding for m in (Viewing, Indexing)]
-    assert [(f.channels_last, f.pool_first) for f in feedings] == [(False, True), (True, False)]
+    feedings = [
+        learner_for(m, Local(), (x.reshape(4, 1, 6, 6), y))[0].feeding for m in (Viewing, Indexing, normed)
+    ]
+    assert [(f.channels_last, f.pool_first) for f in feedings] == [(False, True), (True, False), (True, True)]
 
 
 class Wide(nn.Module):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from covey.algorithms.asynchronous import fedasync, fedbuff
 from covey.algorithms.averaging import fedadagrad, fedadam, fedavg, fedavgm, fedprox, fedyogi
 from covey.algorithms.drift import feddyn, fednova, fedpvr, scaffold
+from covey.algorithms.submodels import asyncdrop, fedrolex, hetero_asyncdrop, heterofl
 from covey.core.plan import Plan
 
 Recipe = Callable[..., Plan]
@@ -25,10 +26,15 @@ _RECIPES: tuple[Recipe, ...] = (
     fedpvr,
     feddyn,
     fednova,
+    asyncdrop,
+    hetero_asyncdrop,
+    heterofl,
+    fedrolex,
 )
 ALGORITHMS: Mapping[str, Recipe] = {recipe.__name__.replace("_", "-"): recipe for recipe in _RECIPES}
 
 __all__ = [
+    "asyncdrop",
     "fedadagrad",
     "fedadam",
     "fedasync",
@@ -39,6 +45,9 @@ __all__ = [
     "fednova",
     "fedprox",
     "fedpvr",
+    "fedrolex",
     "fedyogi",
+    "hetero_asyncdrop",
+    "heterofl",
     "scaffold",
 ]

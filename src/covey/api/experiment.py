@@ -13,6 +13,7 @@ from covey.data import FederatedData, federate, from_arrays, load
 from covey.data.ready_made import load_ready_made
 from covey.errors import InputError, require, unknown
 from covey.models import MODELS, describe_network
+from covey.parts import Channels, Fitting
 from covey.runs.planning import build_plan, plan_settings, ready_made_path
 from covey.runs.settings import Settings
 from covey.simulation.fleet import Fleet
@@ -20,6 +21,7 @@ from covey.simulation.fleet_file import load_fleet
 
 _DEFAULT_ROUNDS = 20
 _ROUNDS_FOR_A_TARGET = 1000
+_DEFAULT_STATE_MEGABYTES = 512.0
 _TRIAL_EXAMPLES = 4
 _SMALLEST_CNN_IMAGE = 16
 
@@ -40,7 +42,11 @@ class Experiment:
 def prepare_experiment(request: Request) -> Experiment:
     settings = request.settings
     fleet = load_fleet(
-        settings.fleet, jitter=settings.jitter, availability=settings.availability, failure=settings.failure
+        settings.fleet,
+        jitter=settings.jitter,
+        availability=settings.availability,
+        failure=settings.failure,
+        memory=settings.memory_mb,
     )
     data = _data(request, fleet)
     settings = settings.model_copy(update=_defaults(settings, data))
@@ -57,6 +63,16 @@ def prepare_experiment(request: Request) -> Experiment:
         "Lower --per-round, or raise --clients.",
     )
     settings = settings.model_copy(update=plan_settings(plan))
+    if settings.state_memory_mb is None:
+        # A client that gets a slice is one that could not hold the full model's worth of state.
+        memory = 0.0 if plan.view.cuts_channels else _DEFAULT_STATE_MEGABYTES
+        settings = settings.model_copy(update={"state_memory_mb": memory})
+    if isinstance(plan.view, Channels) and plan.view.width == Fitting():
+        require(
+            any(device.memory < np.inf for device in fleet.devices),
+            "width=auto needs a limit to fit. Set target_seconds or memory_mb, or give the fleet's file a "
+            "memory_megabytes column.",
+        )
     settings, model = _model(settings, request.model, data)
     return Experiment(settings, plan, data, fleet.for_clients(data.name, data.clients), model)
 

@@ -46,7 +46,7 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
         check_devices(settings.device)
         batch = experiment.trial_batch()
         source = ModelSource(experiment.model, data.input_shape, data.outputs, settings.seed)
-        model, weights = survey(source, batch, plan.local)
+        model, weights = survey(source, batch, plan.local, plan.view.cuts_channels)
         trial = prepare(batch[0], plan.local)
         schema, prints = model.schema, (data.fingerprint(), experiment.fleet.fingerprint())
         if folder and resuming and (folder.start.exists() or folder.checkpoint.exists()):
@@ -57,8 +57,9 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
             outputs = probe(model, weights, trial)
             identity = Identity(settings.flat(), *prints, described(schema), weights, outputs)
 
-        blocks = block_size(plan, schema, model, data.sizes)
-        server = Server(plan, schema, identity.weights, data.sizes, settings.seed, blocks)
+        blocks = block_size(plan, schema, data.sizes)
+        memory = experiment.fleet.memory_bytes(data.clients)
+        server = Server(plan, schema, identity.weights, data.sizes, settings.seed, blocks, memory)
         frozen = {name: identity.weights[name] for name in schema.names(Role.FROZEN)}
         engine.start(Setup(server.intake, model, frozen, data))
 
@@ -76,10 +77,8 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
         display = stack.enter_context(Display(settings)) if progress else None
         if display:
             display.say(_headline(experiment, schema.parameters, resuming))
-        store = ClientStore(folder.clients, schema, settings.state_memory_mb * 1e6)
-        simulator = Simulator(
-            server, model, engine, store, experiment.fleet, settings.server_gflops, data.name
-        )
+        store = ClientStore(folder.clients, schema, (settings.state_memory_mb or 0) * 1e6)
+        simulator = Simulator(server, engine, store, experiment.fleet, settings.server_gflops, data.name)
         show = display.show if display else lambda record: None
         summary = Session(experiment, folder, simulator, engine, store, show, began).run()
     return Result(folder.path, summary, model.build)

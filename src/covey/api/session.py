@@ -53,6 +53,7 @@ class Session:
         self._checkpoint_cost = simulator.server.schema.parameters / _GUESSED_PARAMETERS_PER_SECOND
         self._first_round = simulator.server.rounds + 1
         self._warned: set[str] = set()
+        self._stages = {stage.name for stage in experiment.plan.stages}
         self._fresh = not saved
 
     def run(self) -> dict[str, Any]:
@@ -125,6 +126,7 @@ class Session:
             )
         scores = self._ledger.note_evaluation(server.rounds, result)
         self._record([{"event": "evaluation", **self._simulator.position(), **scores}])
+        self._record(self._simulator.observations(server.plan.view.observe(server.schema, server.state.view)))
         self._round_began += time.perf_counter() - began
 
     def _calibration(self) -> dict[str, Any]:
@@ -148,7 +150,7 @@ class Session:
             elif record["event"] == "task":
                 self._ledger.note_task(record)
                 self._warn_once(record)
-            elif record["event"] == "observation" and not record["step"]:
+            elif record["event"] == "observation" and record["name"] in self._stages:
                 self._ledger.stages[record["name"]] = record["values"]
         if records:
             self._log.write(records)
@@ -165,7 +167,7 @@ class Session:
         return {"event": "notice", "time": self._simulator.now, "message": message}
 
     def _opening(self) -> list[Record]:
-        data = self._experiment.data
+        data, server = self._experiment.data, self._simulator.server
         counts = data.label_counts(_LISTED_CLIENTS)
         start = {
             "event": "start",
@@ -173,14 +175,14 @@ class Session:
             "clock": "simulated",
             "algorithm": self._settings.algorithm,
             "model": self._settings.model,
-            "parameters": self._simulator.server.schema.parameters,
+            "parameters": server.schema.parameters,
             "clients": data.clients,
             "names": [data.name(client) for client in range(min(data.clients, _LISTED_CLIENTS))],
             "examples": data.sizes[:_LISTED_CLIENTS].tolist(),
             "classes": data.classes,
             "label_counts": None if counts is None else counts.tolist(),
         }
-        return [start, *map(self._notice, data.notices)]
+        return [start, *map(self._notice, [*data.notices, *server.plan.view.notices(server.schema)])]
 
     def _checkpoint_gap(self) -> float:
         if self._settings.checkpoint_seconds is not None:

@@ -5,6 +5,7 @@ from typing import Any
 from covey.core.events import Ticket
 from covey.core.intake import Intake
 from covey.core.messages import Reply
+from covey.core.slots.view import Selection
 from covey.core.tally import Tally, Update
 
 
@@ -18,6 +19,7 @@ class Buffer:
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
         self.tasks: list[int] = []
+        self.selections: list[Selection] = []
         self.tally = Tally()
         self.held: dict[int, Tally | tuple[Ticket, Reply]] = {}
 
@@ -39,10 +41,16 @@ class Buffer:
             else {"task": task, "ticket": vars(held[0]), "reply": vars(held[1])}
             for task, held in self.held.items()
         ]
-        return {"tasks": self.tasks, "tally": self.tally.snapshot(), "held": held}
+        return {
+            "tasks": self.tasks,
+            "selections": self.selections,
+            "tally": self.tally.snapshot(),
+            "held": held,
+        }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.tasks, self.tally = list(saved["tasks"]), Tally.restore(saved["tally"])
+        self.selections = list(saved["selections"])
         self.held = {
             held["task"]: Tally.restore(held["tally"])
             if "tally" in held

@@ -12,7 +12,7 @@ import numpy as np
 from covey.core import messages, seeds
 from covey.core.batches import batch_sizes, plain_batches, training_batches
 from covey.core.examples import ClientData, Examples
-from covey.core.learner import FORWARD_OPERATIONS, TRAINING_OPERATIONS, Adjustments, Costed, Learner, Lesson
+from covey.core.learner import FORWARD_OPERATIONS, TRAINING_OPERATIONS, Adjustments, Learner, Lesson
 from covey.core.memory import Edits, State, kept_optimizer, optimizer_edits, whole
 from covey.core.messages import Fields, Reply, Task
 from covey.core.packing import RAW, from_plain, pack, plain, present, unpack
@@ -44,14 +44,10 @@ def perform(
         return _Training(plan, schema, task, state).run(learner, data)
 
 
-def multiply_adds(model: Costed, projection: Projection) -> float:
-    return model.multiply_adds({name: projection.shape(name) for name in projection.schema.trainable})
-
-
-def planned_operations(plan: Plan, model: Costed, projection: Projection, examples: int) -> float:
+def planned_operations(plan: Plan, projection: Projection, examples: int) -> float:
     """Of a task's steps, without any further pass that a rule or validation adds."""
     trained = sum(batch_sizes(examples, plan.local, projection.schema.needs_pairs))
-    return TRAINING_OPERATIONS * multiply_adds(model, projection) * trained
+    return TRAINING_OPERATIONS * projection.multiply_adds * trained
 
 
 class _Training:
@@ -110,7 +106,7 @@ class _Training:
             task=task.id,
             examples=len(data.train),
             steps=len(sizes),
-            operations=passes * multiply_adds(learner, self._projection),
+            operations=passes * self._projection.multiply_adds,
             loss=float(np.average(trained.losses, weights=sizes)),
             accuracy=float(trained.correct.sum() / sum(sizes)),
             fields=present(fields),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from covey.core.messages import TRAINING, Reply
+from covey.core.roster import Timing
 from covey.core.slots.view import Selection
 from covey.core.tally import Tally
 
@@ -45,6 +46,7 @@ class Woken:
 @dataclass(frozen=True)
 class Replied:
     reply: Reply
+    timing: Timing
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Dropped:
 class Summed:
     """The valid replies of one block, which were checked and added up elsewhere by an `Intake`."""
 
-    tasks: tuple[int, ...]
+    tasks: dict[int, Timing]
     tally: Tally
 
 

@@ -1,7 +1,7 @@
 """What the core asks of a tensor library. Changes to training are data, so each library needs one loop."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -10,7 +10,7 @@ import numpy as np
 from covey.core.batches import Batch
 from covey.core.examples import Array, Examples
 from covey.core.local import Local
-from covey.core.schema import Shape, Tensors
+from covey.core.schema import Tensors
 
 OptimizerState = dict[str, Tensors]  # by slot, such as "momentum", then by tensor name
 
@@ -101,13 +101,7 @@ class Samples:
     operations: float
 
 
-class Costed(Protocol):
-    def multiply_adds(self, shapes: Mapping[str, Shape]) -> float:
-        """Per example in a forward pass of the model whose trainable tensors have these shapes."""
-        ...
-
-
-class Learner(Costed, Protocol):
+class Learner(Protocol):
     """Holds a model's code and its frozen tensors. Results never depend on earlier calls."""
 
     def train(self, lesson: Lesson) -> Trained: ...

@@ -48,7 +48,7 @@ class Grid(Region):
 
     def take(self, full: Array) -> Array:
         for axis, indices in self.kept.items():
-            full = full.take(indices, axis)
+            full = np.asarray(full).take(indices, axis)
         return full
 
     def add(self, full: Array, values: Array, factor: float) -> None:

@@ -1,7 +1,7 @@
 """The registered clients, as arrays, so that a million of them cost little."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,22 +9,55 @@ from covey.core.examples import Array
 from covey.core.messages import NO_TASK
 from covey.errors import require
 
-_COLUMNS = ("turns", "last_accepted", "trained")
+_COLUMNS = ("turns", "last_accepted", "trained", "seconds")
+_NEWEST_WEIGHT = 0.5
+
+
+class Timing(NamedTuple):
+    """Seconds that a task took, as the server can observe them."""
+
+    compute: float
+    transfer: float  # down and up
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.transfer
+
+    def scaled(self, compute: float, transfer: float) -> "Timing":
+        return Timing(self.compute * compute, self.transfer * transfer)
 
 
 class Roster:
-    def __init__(self, examples: Array) -> None:
+    def __init__(self, examples: Array, memory: Array | float = np.inf) -> None:
         self.examples = np.asarray(examples)
         self.active = np.flatnonzero(self.examples)  # a client with no examples is never picked
         require(self.active.size, "No client has any training examples.")
         self.turns = np.zeros(len(self.examples), np.int64)
         self.last_accepted = np.full(len(self.examples), NO_TASK, np.int64)
         self.trained = np.zeros(len(self.examples), bool)
+        self.memory = np.broadcast_to(memory, self.examples.shape)  # each client's budget in bytes
+        self.seconds = np.full((len(self.examples), 2), np.nan, np.float32)
         self._issued = 0
 
     def next_task(self) -> int:
         self._issued += 1
         return self._issued - 1
+
+    def note(self, client: int, timing: Timing) -> None:
+        """`timing` is as for the full model, so that clients with different slices compare."""
+        old = np.array(self.timing(client) or timing)
+        self.seconds[client] = old + _NEWEST_WEIGHT * (np.array(timing) - old)
+
+    def timing(self, client: int) -> Timing | None:
+        return None if np.isnan(self.seconds[client, 0]) else Timing(*self.seconds[client].tolist())
+
+    def slowness(self, client: int) -> float:
+        """The middle of the client's place among the timed ones, from 0 to 1. Ties go by number."""
+        totals = self.seconds[:, 0] + self.seconds[:, 1]
+        ahead = np.count_nonzero(totals < totals[client]) + np.count_nonzero(
+            totals[:client] == totals[client]
+        )
+        return float((ahead + 0.5) / np.count_nonzero(~np.isnan(totals)))
 
     def draw(self, count: int, free: Callable[[int], bool], rng: np.random.Generator) -> list[int]:
         """Up to `count` free clients, uniformly without replacement, largest first.

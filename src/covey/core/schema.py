@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from covey.core.channels import ChannelMap
 from covey.core.examples import Array
 
 Tensors = dict[str, Array]
@@ -32,6 +34,9 @@ class TensorSpec:
     dtype: np.dtype[Any]
     role: Role = Role.TRAINABLE
     aliases: tuple[str, ...] = ()  # further names of a tied tensor
+    # For one example, in the layer whose weight this is.
+    multiply_adds: float = 0.0
+    outputs: float = 0.0
 
     @property
     def size(self) -> int:
@@ -52,6 +57,8 @@ class Schema:
     needs_pairs: bool = False  # whether a training batch of one example fails, as under BatchNorm1d
     example: TensorSpec | None = None  # one input, as the clients store it
     classes: int = 0  # none for regression
+    forward_multiply_adds: float = 0.0  # for one example, in all
+    channels: ChannelMap = field(default_factory=ChannelMap)  # traced only for a view that cuts them
 
     def __getitem__(self, name: str) -> TensorSpec:
         return self.tensors[name]
@@ -59,11 +66,11 @@ class Schema:
     def names(self, *roles: Role) -> tuple[str, ...]:
         return tuple(name for name, spec in self.tensors.items() if spec.role in roles)
 
-    @property
+    @cached_property
     def trainable(self) -> tuple[str, ...]:
         return self.names(Role.TRAINABLE)
 
-    @property
+    @cached_property
     def buffers(self) -> tuple[str, ...]:
         return self.names(Role.STATISTIC, Role.COUNTER)
 
@@ -75,7 +82,7 @@ class Schema:
             layers.setdefault(name.rpartition(".")[0] or name, []).append(name)
         return layers
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return sum(self[name].size for name in self.trainable)
 

@@ -43,7 +43,7 @@ from covey.core.outlet import Outlet, Published
 from covey.core.patience import Patience, lower_the_rate
 from covey.core.plan import Plan
 from covey.core.prelude import Prelude
-from covey.core.roster import Roster
+from covey.core.roster import Roster, Timing
 from covey.core.schema import Role, Schema, Tensors
 from covey.core.slots.merge import Models
 from covey.core.slots.view import Occasion
@@ -53,13 +53,20 @@ _COUNTS = ("version", "rounds", "accepted", "draws")
 
 
 class Server:
-    """`examples` is each client's number of examples. Send `Woken` to begin."""
+    """`examples` and `memory` give each client's count and its budget in bytes. Send `Woken` to begin."""
 
     def __init__(
-        self, plan: Plan, schema: Schema, weights: Tensors, examples: Array, seed: int, block_size: int = 1
+        self,
+        plan: Plan,
+        schema: Schema,
+        weights: Tensors,
+        examples: Array,
+        seed: int,
+        block_size: int = 1,
+        memory: Array | float = math.inf,
     ) -> None:
         self.plan, self.schema, self.seed, self.block_size = plan, schema, seed, block_size
-        self.roster = Roster(examples)
+        self.roster = Roster(examples, memory)
         population = self.roster.examples.sum() if plan.weighting == "examples" else len(self.roster.active)
         self.intake = Intake(plan, schema, float(population))
         self._frozen = {name: weights[name] for name in schema.names(Role.FROZEN)}
@@ -75,8 +82,9 @@ class Server:
 
     @property
     def weights(self) -> Tensors:
-        """The whole model, in its own types."""
-        return self.schema.as_stored(self.state.model) | self._frozen
+        """The whole model, in its own types, to evaluate or save."""
+        model = self.plan.view.export(self.schema, self.state.view, self.state.model)
+        return self.schema.as_stored(model) | self._frozen
 
     @property
     def summable(self) -> bool:
@@ -97,13 +105,13 @@ class Server:
             case Woken():
                 expired = self._expire(now)
                 return self._advance(expired, now) if expired else self._dispatch(event, now)
-            case Replied(reply) if reply.task in self.tickets:
-                return self._advance(self._receive(reply), now)
+            case Replied(reply, timing) if reply.task in self.tickets:
+                return self._advance(self._receive(reply, timing), now)
             case Dropped(task) if task in self.tickets:
                 return self._advance(self._drop(event), now)
             case Summed(tasks, tally) if tasks and all(task in self.tickets for task in tasks):
                 self.buffer.held[min(tasks)] = tally
-                return self._advance([self._accept(self.tickets[task]) for task in tasks], now)
+                return self._advance([self._accept(self.tickets[task], tasks[task]) for task in tasks], now)
         return []
 
     def _dispatch(self, event: Woken, now: float) -> list[Action]:
@@ -135,7 +143,8 @@ class Server:
             sent = {rule: values for rule, values in state.rules.items() if sides[rule].sent_down}
             self._published[self.version] = Published(state.model, sent)
         turn = int(roster.turns[client])
-        occasion = Occasion(client, self.rounds, seeds.stream(self.seed, "view", client, turn), state.model)
+        rng = seeds.stream(self.seed, "view", client, turn)
+        occasion = Occasion(client, self.rounds, rng, plan.local, plan.schedule.per_round, roster)
         ticket = Ticket(
             task=roster.next_task(),
             client=client,
@@ -153,7 +162,7 @@ class Server:
         roster.turns[client] += 1
         return ticket
 
-    def _receive(self, reply: Reply) -> list[Action]:
+    def _receive(self, reply: Reply, timing: Timing) -> list[Action]:
         ticket = self.tickets[reply.task]
         update = self.intake.admit(ticket, reply, self.version - ticket.version)
         if isinstance(update, Dropped):
@@ -163,12 +172,17 @@ class Server:
         else:
             models = Models(self._published[ticket.version].model, self.state.model)
             self.intake.fold(self.buffer.tally, update, models if update.staleness else None)
-        return [self._accept(ticket)]
+        return [self._accept(ticket, timing)]
 
-    def _accept(self, ticket: Ticket) -> Action:
+    def _accept(self, ticket: Ticket, timing: Timing) -> Action:
         del self.tickets[ticket.task]
         self.roster.last_accepted[ticket.client] = ticket.task
         self.roster.trained[ticket.client] = True
+        if ticket.selection:
+            work, size = self.plan.view.projection(self.schema, ticket.selection).shares
+            timing = timing.scaled(1 / work, 1 / size)
+            self.buffer.selections.append(ticket.selection)
+        self.roster.note(ticket.client, timing)
         self.prelude.delivered(ticket.client)
         self.buffer.tasks.append(ticket.task)
         self.accepted += 1
@@ -216,7 +230,7 @@ class Server:
         buffer, self.buffer = self.buffer, Buffer(self.intake)
         buffer.release(before=math.inf)
         try:
-            self.state, observations = next_version(self.intake, self.state, buffer.tally)
+            self.state, observations = next_version(self.intake, self.state, buffer.tally, buffer.selections)
         except NotFinite as problem:
             return [Halt(f"Training diverged: {problem}. {lower_the_rate(self.plan.local.lr)}")]
         self.version += 1

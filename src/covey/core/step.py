@@ -8,6 +8,7 @@ from covey.core.intake import Intake
 from covey.core.packing import require_finite
 from covey.core.plan import Plan
 from covey.core.schema import Role, Schema, Tensors
+from covey.core.slots.view import Selection
 from covey.core.tally import Tally
 
 
@@ -31,7 +32,9 @@ def first_version(plan: Plan, schema: Schema, weights: Tensors) -> Global:
     return Global(model, rules, {}, plan.view.start(schema, model))
 
 
-def next_version(intake: Intake, old: Global, tally: Tally) -> tuple[Global, dict[str, dict[str, float]]]:
+def next_version(
+    intake: Intake, old: Global, tally: Tally, used: list[Selection]
+) -> tuple[Global, dict[str, dict[str, float]]]:
     """finish merge > rules absorb > optimizer > view adapts.
 
     Also gives the parts' observations. Uses the tally up, and may raise NotFinite.
@@ -55,7 +58,7 @@ def next_version(intake: Intake, old: Global, tally: Tally) -> tuple[Global, dic
     for name, values in tally.counters.items():
         model[name] = np.asarray(np.maximum(model[name], values))
     require_finite("the next model", model)
-    state = Global(model, rules, optimizer, plan.view.adapt(old.view, old.model, model))
+    state = Global(model, rules, optimizer, plan.view.adapt(intake.schema, old.view, old.model, model, used))
     return state, {part: figures for part, figures in observed.items() if figures}
 
 

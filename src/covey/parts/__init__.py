@@ -5,6 +5,8 @@ from covey.core.slots.codec import Raw
 from covey.core.slots.merge import Mean
 from covey.core.slots.optimizer import Sgd
 from covey.core.slots.view import Full
+from covey.parts.channels import Channels
+from covey.parts.choices import Prefix, Random, Ranked, Rolling
 from covey.parts.controls import ControlVariates
 from covey.parts.layers import Classifier, Last, Named
 from covey.parts.merges import Hinge, Mix, Normalised, Polynomial
@@ -12,16 +14,19 @@ from covey.parts.optimizers import Adagrad, Adam, Momentum, Yogi
 from covey.parts.rules import DriftDiversity, DynamicRegulariser, Proximal
 from covey.parts.schedules import Buffered, Rounds
 from covey.parts.shuffling import SyntheticShuffle
+from covey.parts.widths import Fitting, Tiers
 
 __all__ = [
     "Adagrad",
     "Adam",
     "Buffered",
+    "Channels",
     "Classifier",
     "ControlVariates",
     "Cosine",
     "DriftDiversity",
     "DynamicRegulariser",
+    "Fitting",
     "Full",
     "HalfLife",
     "Hinge",
@@ -33,10 +38,15 @@ __all__ = [
     "Named",
     "Normalised",
     "Polynomial",
+    "Prefix",
     "Proximal",
+    "Random",
+    "Ranked",
     "Raw",
+    "Rolling",
     "Rounds",
     "Sgd",
     "SyntheticShuffle",
+    "Tiers",
     "Yogi",
 ]

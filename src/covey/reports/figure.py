@@ -40,6 +40,10 @@ def colour(name: str) -> str:
     return f"var(--{name})"
 
 
+def heat_scale() -> list[tuple[float, str]]:
+    return [(0, colour("heat-low")), (0.35, colour("heat-middle")), (1, colour("heat-high"))]
+
+
 def axis(title: str, **options: Any) -> dict[str, Any]:
     return {"title": {"text": title}, **options}
 

@@ -77,6 +77,8 @@ class History:
         self.round_wall_seconds = 0.0
         self.curves: defaultdict[str, Curve] = defaultdict(Curve)
         self.statuses: Counter[str] = Counter()
+        self.staleness: Counter[int] = Counter()
+        self.merges: Counter[int] = Counter()  # by client
         self.reasons: defaultdict[str, Tally] = defaultdict(lambda: Tally(MAX_DISTINCT_TEXTS))
         self.phase_seconds = dict.fromkeys(PHASES, 0.0)
         self.earliest_tasks: Highest[Task] = Highest(MAX_KEPT_TASKS)
@@ -128,6 +130,9 @@ class History:
             phases=tuple(_amount(event, phase) for phase in PHASES),
         )
         self.statuses[task.status] += 1
+        if task.status == "accepted" and event.get("staleness") is not None:
+            self.staleness[event["staleness"]] += 1
+            self.merges[task.client] += 1
         if task.reason:
             self.reasons[task.status].add(task.reason, task.end)
         for phase, seconds in zip(PHASES, task.phases, strict=True):

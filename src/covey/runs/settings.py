@@ -115,6 +115,7 @@ class Settings(BaseModel):
     jitter: NonNegative | None = _setting("Fleet", None, "Every device's spread of timings.")
     availability: Chance | None = _setting("Fleet", None, "Every device's chance of being online.")
     failure: Chance | None = _setting("Fleet", None, "Every device's chance of dropping out of a task.")
+    memory_mb: Positive | None = _setting("Fleet", None, "Every device's memory budget, for width=auto.")
     server_gflops: Annotated[float, Field(gt=0, allow_inf_nan=True)] = _setting(
         "Fleet", 100.0, "The simulated server's compute rate."
     )
@@ -135,7 +136,9 @@ class Settings(BaseModel):
     engine: Literal["processes", "inline"] = _setting("Run", "processes", "Where tasks run.")
     workers: Count | None = _setting("Run", None, "Worker processes. By default one for each core or GPU.")
     device: tuple[str, ...] = _setting("Run", ("cpu",), "A torch device, or several to spread workers over.")
-    state_memory_mb: NonNegative = _setting("Run", 512.0, "Memory for clients' state; the rest goes to disk.")
+    state_memory_mb: NonNegative | None = _setting(
+        "Run", None, "Memory for clients' state, beyond which it goes to disk: 512, or 0 with sub-models."
+    )
     checkpoint_seconds: NonNegative | None = _setting(
         "Run", None, "Wall seconds between checkpoints. By default, as often as costs about 2% of the run."
     )

@@ -5,15 +5,43 @@ therefore writes only the states that changed, and the files that it names stay 
 """
 
 from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from covey.core.memory import Edits, State, edited
-from covey.core.schema import Schema
+from covey.core.schema import Schema, Tensors
 from covey.errors import require
 from covey.runs.files import sync, writing
 from covey.runs.trees import load_tree, save_tree
 
 Index = list[tuple[int, int]]  # each client that has state, with the task that left it
+
+
+class MappedState(Mapping[str, Tensors]):
+    """A state that is read from disk only where it is touched. It travels to a worker as its path."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _slots(self) -> dict[str, Tensors]:
+        slots: dict[str, Tensors] = load_tree(self._path, mapped=True)
+        return slots
+
+    def __getitem__(self, slot: str) -> Tensors:
+        return self._slots[slot]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._slots)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return MappedState, (self._path,)
 
 
 class ClientStore:
@@ -31,10 +59,15 @@ class ClientStore:
             return {}
         cached = self._unwritten.get(client) or self._written.get(client)
         # Not cached on reading, since the task that asks is about to replace it.
-        return cached or load_tree(self._path(client))
+        return cached or MappedState(self._path(client))
 
     def commit(self, client: int, task: int, edits: Edits) -> None:
         state = edited(self.get(client), edits, self._schema)
+        # Arrays that the edits left alone would keep the old file open.
+        state = {
+            slot: {n: np.array(v) if isinstance(v, np.memmap) else v for n, v in t.items()}
+            for slot, t in state.items()
+        }
         self._forget(client)
         self._tasks[client], self._unwritten[client] = task, state
         self._bytes += _size(state)

@@ -5,6 +5,7 @@ for the bytes under that key. An array that appears several times is stored once
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,17 +40,19 @@ def save_tree(path: Path, tree: Any, durable: bool = True) -> None:
     write_atomically(path, safetensors.numpy.save(stored, metadata), durable)
 
 
-def load_tree(path: Path) -> Any:
+def load_tree(path: Path, mapped: bool = False) -> Any:
+    """If `mapped`, the arrays are read-only windows on the file."""
     arrays: dict[str, Array] = {}
     try:
         with safetensors.safe_open(path, "numpy") as file:
+            read = _mapped_reader(path) if mapped else file.get_tensor
 
             def restore(node: dict[str, Any]) -> Any:
                 if _ARRAY not in node:
                     return node
                 key, dtype, shape = node[_ARRAY]
                 if key not in arrays:
-                    arrays[key] = file.get_tensor(key).view(dtype_named(dtype)).reshape(shape)
+                    arrays[key] = read(key).view(dtype_named(dtype)).reshape(shape)
                 return arrays[key]
 
             metadata = file.metadata()
@@ -58,3 +61,11 @@ def load_tree(path: Path) -> Any:
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is missing or damaged ({error}). Restore it from a backup.") from error
     raise InputError(f"{path} has format {version}, and this Covey reads up to {FORMAT}. Upgrade Covey.")
+
+
+def _mapped_reader(path: Path) -> Callable[[str], Array]:
+    # The library copies what it reads. Its layout is a header's length, that JSON header, then the bytes.
+    whole = np.memmap(path, np.uint8, "r")
+    start = 8 + int(whole[:8].view("<u8")[0])
+    header = json.loads(whole[8:start].tobytes())
+    return lambda key: whole[start:][slice(*header[key]["data_offsets"])]

@@ -24,7 +24,7 @@ def checked(name: str, annotation: Any, value: Any) -> Any:
     if isinstance(value, str):
         value = _from_text(value.strip(), forms, choices)
     if any(get_origin(form) is tuple for form in forms) and isinstance(value, str | int | float):
-        value = [value]
+        value = value if value in choices else [value]
     if isinstance(value, bool) and bool not in forms:
         raise InputError(f"{name} cannot be {str(value).lower()}: it is not a switch.")
     try:

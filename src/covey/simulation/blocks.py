@@ -5,7 +5,6 @@ from covey.core.examples import Array
 from covey.core.plan import Plan
 from covey.core.schema import Schema
 from covey.core.slots.view import Projection
-from covey.simulation.workshop import Model
 
 # With this much training for each parameter, handing a block's sum over is a small part of its cost.
 _OPERATIONS_PER_PARAMETER = 2000
@@ -13,11 +12,11 @@ _LARGEST = 20
 _FEWEST_BLOCKS = 4
 
 
-def block_size(plan: Plan, schema: Schema, model: Model, examples: Array) -> int:
+def block_size(plan: Plan, schema: Schema, examples: Array) -> int:
     """From the plan and the model, never from the number of workers, because it decides how sums round."""
     if not plan.summable:
         return 1
     typical = max(int(examples.sum() // (examples > 0).sum()), 1)
-    operations = max(planned_operations(plan, model, Projection(schema), typical), 1)
+    operations = max(planned_operations(plan, Projection(schema), typical), 1)
     enough = int(_OPERATIONS_PER_PARAMETER * schema.parameters / operations)
     return max(min(enough, _LARGEST, plan.schedule.per_round // _FEWEST_BLOCKS), 1)

@@ -29,6 +29,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "jitter": (lambda value: 0 <= value <= MAX_JITTER, f"from 0 to {MAX_JITTER:g}"),
     "availability": _CHANCE,
     "failure": _CHANCE,
+    "memory": _RATE,
 }
 _STANDARD_NORMAL = NormalDist()
 _NAMES_SHOWN = 5
@@ -51,6 +52,7 @@ class Device:
     jitter: float = 0.0  # sigma of a mean-one log-normal factor on each phase
     availability: float = 1.0  # chance of being online in each slot
     failure: float = 0.0  # chance of dropping out of each task
+    memory: float = math.inf  # megabytes that training may use
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -96,8 +98,10 @@ class Fleet:
 
     def speeds(self, clients: int) -> NDArray[np.float64]:
         """The GFLOP/s of each of the first `clients` clients."""
-        rates = np.array([device.gflops for device in self.devices], dtype=np.float64)
-        return rates[np.arange(clients) % len(rates)]
+        return np.resize([float(device.gflops) for device in self.devices], clients)
+
+    def memory_bytes(self, clients: int) -> NDArray[np.float64]:
+        return np.resize([device.memory * 1e6 for device in self.devices], clients)
 
     def online(self, seed: int, client: int, time: float) -> bool:
         availability = self.device(client).availability

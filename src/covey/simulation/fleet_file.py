@@ -28,6 +28,10 @@ _PRESETS: Mapping[str, tuple[str, Callable[[], Fleet]]] = {
         "Uneven devices: 1.25 to 10 GFLOP/s, 0.25 to 2 MB/s down and a quarter of that up, 50 ms latency.",
         _edge,
     ),
+    "stragglers": (
+        "AsyncDrop's eight speeds: device r is r times slower than 20 GFLOP/s and 20 MB/s each way.",
+        lambda: Fleet(tuple(Device(20 / r, 20 / r, 20 / r) for r in range(1, 9))),
+    ),
     "raspberry-pi": (
         "PruneFL's Raspberry Pis: 0.92 GFLOP/s, 1.44 MB/s each way, no latency.",
         lambda: Fleet((Device(0.92, 1.44, 1.44),)),
@@ -48,6 +52,7 @@ _COLUMNS: Mapping[str, tuple[str, int]] = {
     "jitter": ("jitter", 1),
     "availability": ("availability", 1),
     "failure": ("failure", 1),
+    "memory_megabytes": ("memory", 1),
 }
 _REQUIRED = ("gflops", "download", "upload")
 _SHARES = ("jitter", "availability", "failure")
@@ -65,6 +70,7 @@ def load_fleet(
     jitter: float | None = None,
     availability: float | None = None,
     failure: float | None = None,
+    memory: float | None = None,
 ) -> Fleet:
     """A preset by name, or the fleet in a CSV file. The keywords override every device."""
     path = Path(source).expanduser()
@@ -74,7 +80,7 @@ def load_fleet(
         fleet = _read_fleet(path)
     else:
         raise InputError(f"{unknown('fleet', source, FLEETS)} A fleet can also be the path of a CSV file.")
-    given = {"jitter": jitter, "availability": availability, "failure": failure}
+    given = {"jitter": jitter, "availability": availability, "failure": failure, "memory": memory}
     overrides = {field: value for field, value in given.items() if value is not None}
     return replace(fleet, devices=tuple(replace(device, **overrides) for device in fleet.devices))
 

@@ -6,6 +6,7 @@ from typing import Any
 from covey.core import messages
 from covey.core.messages import Reply
 from covey.core.packing import from_plain
+from covey.core.roster import Timing
 
 
 @dataclass
@@ -27,6 +28,10 @@ class Flight:
     @property
     def arrival(self) -> float:
         return self.start + self.download + self.compute + self.upload
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(self.compute, self.download + self.upload)
 
     def note(self, reply: Reply) -> None:
         self.metrics = {"steps": reply.steps, "loss": reply.loss, "accuracy": reply.accuracy}

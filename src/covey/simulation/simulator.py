@@ -22,7 +22,7 @@ from covey.simulation.agenda import AT_ONCE, Agenda, Entry, Kind
 from covey.simulation.engines.base import Engine, Order
 from covey.simulation.fleet import Fleet
 from covey.simulation.flight import Flight
-from covey.simulation.workshop import Assignment, Model, Outcome, Trained, Training
+from covey.simulation.workshop import Assignment, Outcome, Trained, Training
 
 Record = dict[str, Any]
 
@@ -51,14 +51,13 @@ class Simulator:
     def __init__(
         self,
         server: Server,
-        model: Model,
         engine: Engine,
         store: StateStore,
         fleet: Fleet,
         server_gflops: float,
         name: Callable[[int], str],
     ) -> None:
-        self.server, self._model, self._engine, self._store = server, model, engine, store
+        self.server, self._engine, self._store = server, engine, store
         self._fleet, self._server_gflops, self._name = fleet, server_gflops, name
         self.now = 0.0
         self.totals = _Totals()
@@ -172,7 +171,7 @@ class Simulator:
             return 0.0
         plan = self.server.plan
         projection = plan.view.projection(self.server.schema, ticket.selection)
-        return planned_operations(plan, self._model, projection, ticket.examples)
+        return planned_operations(plan, projection, ticket.examples)
 
     def _submit(self, entry: Entry, tasks: list[Task]) -> None:
         tickets = [self.server.tickets[task.id] for task in tasks]
@@ -212,8 +211,13 @@ class Simulator:
         self._edits |= {task: outcome.edits for task, outcome in valid.items()}
         happened: list[events.Event] = [o.drop for o in trained.outcomes.values() if o.drop]
         if trained.tally.totals:
-            return [*happened, events.Summed(tuple(valid), trained.tally)]
-        return happened + [events.Replied(outcome.reply) for outcome in valid.values() if outcome.reply]
+            return [
+                *happened,
+                events.Summed({task: self._flights[task].timing for task in valid}, trained.tally),
+            ]
+        return happened + [
+            events.Replied(o.reply, self._flights[task].timing) for task, o in valid.items() if o.reply
+        ]
 
     def _settle(self, settled: events.Settled) -> list[Record]:
         ticket, totals = settled.ticket, self.totals
@@ -242,10 +246,7 @@ class Simulator:
             flight.waiting, flight.server = self.now - flight.arrival, seconds
             records.append(flight.record(self._name(flight.client), Status.ACCEPTED))
         self.now += seconds
-        when = {"time": self.now, "step": self.server.version}
-        records += [
-            {"event": "observation", **when, "name": n, "values": v} for n, v in step.observations.items()
-        ]
+        records += self.observations(step.observations)
         return (
             [*records, {"event": "notice", "time": self.now, "message": step.notice}]
             if step.notice
@@ -262,6 +263,10 @@ class Simulator:
             "train_loss": totals.loss / totals.examples if totals.examples else math.nan,
             "train_accuracy": totals.correct / totals.examples if totals.examples else math.nan,
         }
+
+    def observations(self, observed: dict[str, dict[str, Any]]) -> list[Record]:
+        when = {"time": self.now, "step": self.server.version}
+        return [{"event": "observation", **when, "name": name, "values": v} for name, v in observed.items()]
 
     def position(self) -> Record:
         return {

@@ -11,7 +11,7 @@ from covey.core.batches import plain_batches
 from covey.core.client import perform
 from covey.core.events import Dropped, Status, Ticket
 from covey.core.intake import Intake
-from covey.core.learner import Costed, Learner
+from covey.core.learner import Learner
 from covey.core.memory import Edits, State
 from covey.core.messages import Reply, Task
 from covey.core.schema import Tensors
@@ -20,7 +20,7 @@ from covey.data import FederatedData
 from covey.errors import describe
 
 
-class Model(Costed, Protocol):
+class Model(Protocol):
     """A model in some tensor library, in a form that can be sent to a worker."""
 
     def learner(self, device: str, frozen: Tensors) -> Learner: ...

@@ -1,12 +1,17 @@
 """Views decide which model a client gets, and how its change maps back."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
 from covey.core.examples import Array
+from covey.core.local import Local
 from covey.core.regions import Patch
+from covey.core.roster import Roster, Timing
 from covey.core.schema import Schema, Shape, Tensors
 
 Selection = Tensors  # plain data, which is kept on the ticket and travels with the task
@@ -17,9 +22,26 @@ class Occasion:
     """What a view may base a selection on."""
 
     client: int
-    round: int
+    round: int  # rounds finished
     rng: np.random.Generator
-    model: Tensors
+    local: Local
+    at_work: int  # clients
+    roster: Roster
+
+    @property
+    def memory(self) -> float:
+        """The client's budget in bytes."""
+        return float(self.roster.memory[self.client])
+
+    @property
+    def timing(self) -> Timing | None:
+        """How long the client would take with the full model, judging by its earlier tasks."""
+        return self.roster.timing(self.client)
+
+    @cached_property
+    def slowness(self) -> float:
+        """The client's place among those timed, from 0 for the fastest to below 1. Random if it is new."""
+        return self.rng.random() if self.timing is None else self.roster.slowness(self.client)
 
 
 @dataclass(frozen=True)
@@ -37,6 +59,22 @@ class Projection:
     def lift(self, name: str, values: Array) -> Patch:
         return Patch(values)
 
+    @property
+    def multiply_adds(self) -> float:
+        """For one example's forward pass. A layer's are in proportion to its weight's entries."""
+        specs = ((name, spec) for name, spec in self.schema.tensors.items() if spec.multiply_adds)
+        saved = sum(
+            spec.multiply_adds * (1 - math.prod(self.shape(name)) / spec.size) for name, spec in specs
+        )
+        return self.schema.forward_multiply_adds - saved
+
+    @property
+    def shares(self) -> tuple[float, float]:
+        """Of the full model's work, and of its parameters."""
+        schema = self.schema
+        work = self.multiply_adds / schema.forward_multiply_adds if schema.forward_multiply_adds else 1.0
+        return work, sum(math.prod(self.shape(name)) for name in schema.trainable) / schema.parameters
+
     def project_all(self, tensors: Tensors) -> Tensors:
         return {name: self.project(name, full) for name, full in tensors.items()}
 
@@ -48,8 +86,15 @@ class Projection:
 class View(ABC):
     """The server keeps the state; both ends build the same projection from a selection."""
 
+    cuts_channels: ClassVar[bool] = False  # if so, the schema comes with its channel groups
+
     def start(self, schema: Schema, model: Tensors) -> Tensors:
+        """The first state. Raises InputError if the view cannot work with this model."""
         return {}
+
+    def notices(self, schema: Schema) -> list[str]:
+        """What the user should know before training."""
+        return []
 
     @abstractmethod
     def select(self, schema: Schema, state: Tensors, occasion: Occasion) -> Selection: ...
@@ -57,9 +102,19 @@ class View(ABC):
     @abstractmethod
     def projection(self, schema: Schema, selection: Selection) -> Projection: ...
 
-    def adapt(self, state: Tensors, before: Tensors, after: Tensors) -> Tensors:
-        """The state after a step from model `before` to model `after`."""
+    def adapt(
+        self, schema: Schema, state: Tensors, before: Tensors, after: Tensors, used: list[Selection]
+    ) -> Tensors:
+        """The state after a step from model `before` to `after`, on replies with the selections `used`."""
         return state
+
+    def export(self, schema: Schema, state: Tensors, model: Tensors) -> Tensors:
+        """The full-size model to evaluate and save."""
+        return model
+
+    def observe(self, schema: Schema, state: Tensors) -> dict[str, dict[str, Any]]:
+        """Named sets of figures, which are logged with each evaluation."""
+        return {}
 
 
 @dataclass(frozen=True)

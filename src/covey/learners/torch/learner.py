@@ -1,6 +1,6 @@
 """The PyTorch learner."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from covey.core.batches import Batch
 from covey.core.examples import Array, Examples
 from covey.core.learner import Generator, Lesson, Samples, Score, Trained
 from covey.core.local import Local
-from covey.core.schema import Role, Schema, Shape, Tensors
+from covey.core.schema import Role, Schema, Tensors
 from covey.learners.torch.factored import descend, factored, large_linear_layers
 from covey.learners.torch.isolation import isolated, seed_device, seeded
 from covey.learners.torch.losses import count_correct, mean_loss
@@ -38,14 +38,17 @@ class TorchModel:
     source: ModelSource
     schema: Schema
     feeding: Feeding
-    forward_multiply_adds: float
     blank: Array  # a batch of zeros, shaped and typed like the data
 
     def build(self) -> nn.Module:
         return materialised(self.source.build(), self.source.seed, self.feeding, self.blank)
 
-    def multiply_adds(self, shapes: Mapping[str, Shape]) -> float:
-        return self.forward_multiply_adds
+    def runner(self, device: torch.device) -> Runner:
+        if not self.feeding.hollow:
+            return Runner(self.build(), self.feeding, device)
+        with torch.device("meta"):
+            module = self.source.build(hollow=True)
+        return Runner(module, self.feeding, device)
 
     def learner(self, device: str, frozen: Tensors) -> "TorchLearner":
         return TorchLearner(self, torch.device(device), frozen)
@@ -56,12 +59,12 @@ class TorchModel:
 
 class TorchLearner:
     def __init__(self, model: TorchModel, device: torch.device, frozen: Tensors) -> None:
-        self._model, self._schema = model, model.schema
-        self._runner = runner = Runner(model.build(), model.feeding, device)
+        self._schema = model.schema
+        self._runner = runner = model.runner(device)
         runner.load(frozen)
-        self._parameters = {name: runner.tensor(name) for name in self._schema.trainable}
+        self._parameters: dict[str, torch.Tensor] = {}
         self._large = {
-            n: layer for n, layer in large_linear_layers(runner.module).items() if n in self._parameters
+            n: layer for n, layer in large_linear_layers(runner.module).items() if n in self._schema.trainable
         }
         self._changing = self._schema.trainable + self._schema.buffers
         # Buffers that no task carries are put back before each use, or one client's would leak to the next.
@@ -70,9 +73,6 @@ class TorchLearner:
             for name, buffer in runner.module.named_buffers()
             if name not in self._schema.tensors or self._schema[name].role is Role.FROZEN
         }
-
-    def multiply_adds(self, shapes: Mapping[str, Shape]) -> float:
-        return self._model.multiply_adds(shapes)
 
     def train(self, lesson: Lesson) -> Trained:
         runner = self._begin(lesson.weights, lesson.seed, training=True)
@@ -139,7 +139,9 @@ class TorchLearner:
 
     def _begin(self, weights: Tensors, seed: int, training: bool) -> Runner:
         runner = self._runner
+        self._parameters.clear()  # or a wider model's would outlive the loading of a slice
         runner.load(weights)
+        self._parameters |= {name: runner.tensor(name) for name in self._schema.trainable}
         for name, constant in self._constants.items():
             runner.replace(name, constant.clone())
         for parameter in self._parameters.values():

@@ -1,10 +1,20 @@
 """Counts the multiply-adds that a forward pass really performs, by watching PyTorch's operators."""
 
+import math
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from covey.core.examples import Array
+from covey.core.schema import Schema
+from covey.learners.torch.runner import Runner
 
 
 def _product(left: int) -> Callable[[Any, Any], int]:
@@ -54,3 +64,25 @@ def count_multiply_adds(forward: Callable[[], object]) -> int:
     with torch.enable_grad(), _Counter() as counter:
         forward()
     return int(counter.total)
+
+
+def with_costs(schema: Schema, runner: Runner, x: Array) -> Schema:
+    """The schema with the work of a forward pass, and each layer's part of it on that layer's weight."""
+    specs = dict(schema.tensors)
+
+    def note(weight: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        spec, work = specs[weight], 0
+        if isinstance(layer, nn.Linear | _ConvNd):
+            positions = inputs[0] if getattr(layer, "transposed", False) and inputs else output
+            work = positions.numel() * math.prod(spec.shape[1:])
+        outputs = output.numel() if isinstance(output, torch.Tensor) and spec.shape else 0
+        specs[weight] = replace(
+            spec, multiply_adds=spec.multiply_adds + work / len(x), outputs=spec.outputs + outputs / len(x)
+        )
+
+    with ExitStack() as hooks:
+        for name, layer in runner.module.named_modules():
+            if (weight := f"{name}.weight".lstrip(".")) in specs:
+                hooks.enter_context(layer.register_forward_hook(partial(note, weight)))
+        total = count_multiply_adds(lambda: runner.forward(x))
+    return replace(schema, tensors=specs, forward_multiply_adds=total / len(x))

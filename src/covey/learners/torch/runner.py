@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from covey.core.examples import Array
 from covey.core.schema import Tensors
+from covey.learners.torch.resizing import resize
 from covey.learners.torch.tensors import to_array, to_tensor
 
 
@@ -17,6 +18,8 @@ class Feeding:
     input_dtype: torch.dtype
     channels_last: bool = False
     pool_first: bool = False
+    hollow: bool = False  # whether it is built on the meta device, and takes memory only for what it loads
+    whole_norm_groups: frozenset[str] = frozenset()
 
 
 def _pool_before_relu(layers: nn.Sequential) -> None:
@@ -31,7 +34,11 @@ def _pool_before_relu(layers: nn.Sequential) -> None:
 
 class Runner:
     def __init__(self, module: nn.Module, feeding: Feeding, device: torch.device) -> None:
-        self.module, self.feeding, self.device = module.to(device), feeding, device
+        self.module, self.feeding, self.device = (
+            module if feeding.hollow else module.to(device),
+            feeding,
+            device,
+        )
         layout = torch.channels_last if feeding.channels_last else torch.contiguous_format
         for layer in module.modules():
             if isinstance(layer, nn.Conv2d) and isinstance(layer.weight, nn.Parameter):
@@ -47,6 +54,10 @@ class Runner:
         ):
             owner, _, attribute = name.rpartition(".")
             self._places[name] = (module.get_submodule(owner), attribute)
+        tied: dict[int, list[str]] = {}
+        for name in self._places:
+            tied.setdefault(id(self.tensor(name)), []).append(name)
+        self._aliases = {name: names for names in tied.values() for name in names}
 
     def tensor(self, name: str) -> torch.Tensor:
         # Looked up each time, because a forward pass may replace a buffer instead of writing to it.
@@ -58,13 +69,33 @@ class Runner:
 
     @torch.no_grad()
     def load(self, weights: Tensors) -> None:
+        """Layers take the size of the given tensors, so one module serves the full model and every slice."""
+        resized = set()
         for name, values in weights.items():
+            old = self.tensor(name)
+            if old.shape != values.shape or old.is_meta:
+                self._allocate(name, values.shape)
+                resized |= {name.rpartition(".")[0]} if old.shape != values.shape else set()
             self.tensor(name).copy_(to_tensor(values))
+        for layer in resized:
+            resize(self.module.get_submodule(layer), layer in self.feeding.whole_norm_groups)
+
+    def _allocate(self, name: str, shape: tuple[int, ...]) -> None:
+        old, last = (
+            self.tensor(name),
+            self.feeding.channels_last and isinstance(self._places[name][0], nn.Conv2d),
+        )
+        layout = torch.channels_last if last and len(shape) == 4 else torch.contiguous_format
+        new = torch.empty(shape, dtype=old.dtype, device=self.device, memory_format=layout)
+        if isinstance(old, nn.Parameter):
+            new = nn.Parameter(new, old.requires_grad)
+        for alias in self._aliases[name]:
+            self.replace(alias, new)
 
     def read(self, names: tuple[str, ...]) -> Tensors:
         return {name: to_array(self.tensor(name)) for name in names}
 
-    def forward(self, x: Array) -> torch.Tensor:
+    def inputs(self, x: Array) -> torch.Tensor:
         layout = (
             torch.channels_last if self.feeding.channels_last and x.ndim == 4 else torch.contiguous_format
         )
@@ -72,7 +103,10 @@ class Runner:
         inputs = torch.empty(
             x.shape, dtype=self.feeding.input_dtype, device=self.device, memory_format=layout
         )
-        outputs: torch.Tensor = self.module(inputs.copy_(to_tensor(x)))
+        return inputs.copy_(to_tensor(x))
+
+    def forward(self, x: Array) -> torch.Tensor:
+        outputs: torch.Tensor = self.module(self.inputs(x))
         return outputs
 
     def targets(self, y: Array) -> torch.Tensor:

@@ -30,7 +30,8 @@ class ModelSource:
     outputs: int
     seed: int
 
-    def build(self) -> nn.Module:
+    def build(self, hollow: bool = False) -> nn.Module:
+        """If `hollow`, a given module is copied without its weights."""
         model = _locate(self.model) if isinstance(self.model, str) else self.model
         require(
             isinstance(model, Network) or callable(model),
@@ -41,7 +42,7 @@ class ModelSource:
                 return build_network(model)
             arguments = {} if isinstance(model, nn.Module) else self._arguments(model)
             try:
-                module = copy.deepcopy(model) if isinstance(model, nn.Module) else model(**arguments)
+                module = _copied(model, hollow) if isinstance(model, nn.Module) else model(**arguments)
             except Exception as error:
                 raise InputError(f"Building the model failed with {describe(error)}") from error
         require(
@@ -63,6 +64,11 @@ class ModelSource:
                     "only `input_shape` and `num_classes`, to a factory that names them."
                 )
         return arguments
+
+
+def _copied(module: nn.Module, hollow: bool) -> nn.Module:
+    parameters = module.parameters() if hollow else ()
+    return copy.deepcopy(module, {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in parameters})
 
 
 def _locate(spec: str) -> Any:

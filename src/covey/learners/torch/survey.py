@@ -1,5 +1,6 @@
 """Tries a model on a few examples before a run: whether it fits the data, and what it consists of."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from covey.errors import InputError, describe, require
 from covey.learners.torch.isolation import seeded
 from covey.learners.torch.learner import TorchModel, materialised
 from covey.learners.torch.losses import mean_loss
-from covey.learners.torch.operations import count_multiply_adds
+from covey.learners.torch.operations import with_costs
 from covey.learners.torch.runner import Feeding, Runner
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.tensors import to_array
@@ -24,7 +25,9 @@ from covey.learners.torch.tensors import to_array
 _CPU = torch.device("cpu")
 
 
-def survey(source: ModelSource, batch: Batch, local: Local) -> tuple[TorchModel, Tensors]:
+def survey(
+    source: ModelSource, batch: Batch, local: Local, channels: bool = False
+) -> tuple[TorchModel, Tensors]:
     """The model and its starting weights. `batch` is at least two real examples, as they are stored."""
     x, y, loss = prepare(batch[0], local), batch[1], local.loss
     example, classes = TensorSpec(x.shape[1:], batch[0].dtype), 0 if y.dtype.kind == "f" else source.outputs
@@ -44,9 +47,25 @@ def survey(source: ModelSource, batch: Batch, local: Local) -> tuple[TorchModel,
             "The model cannot train on a batch of one example, as batch normalisation cannot. Raise "
             "--batch-size, or use group normalisation.",
         )
-        multiply_adds = count_multiply_adds(lambda: runner.forward(x)) / len(x)
-        feeding = _fastest_feeding(runner, x)
-    return TorchModel(source, schema, feeding, multiply_adds, np.zeros_like(x[:2])), weights
+        schema = with_costs(schema, runner, x)
+        model = TorchModel(source, schema, _fastest_feeding(runner, weights, x), np.zeros_like(x[:2]))
+        return _cuttable(model, weights, x) if channels else model, weights
+
+
+def _cuttable(model: TorchModel, weights: Tensors, x: Array) -> TorchModel:
+    from covey.learners.torch.cutting import find_channels  # other plans need not import the tracer
+
+    plain = Runner(model.build(), Feeding(model.feeding.input_dtype), _CPU)
+    expected = _outputs(plain, weights, x)
+    found, norms = find_channels(plain, model.schema, x)
+    feeding = replace(model.feeding, whole_norm_groups=norms)
+    model = replace(model, schema=replace(model.schema, channels=found), feeding=feeding)
+    hollow = replace(model, feeding=replace(feeding, hollow=True))
+    # A model with lazy layers, or with tensors outside its state, cannot be built empty.
+    with suppress(Exception):
+        if same_outputs(_outputs(hollow.runner(_CPU), weights, x), expected, feeding.input_dtype.itemsize):
+            return hollow
+    return model
 
 
 def probe(model: TorchModel, weights: Tensors, x: Array) -> Array:
@@ -158,7 +177,7 @@ def _succeeds(runner: Runner, x: Array) -> bool:
     return True
 
 
-def _fastest_feeding(runner: Runner, x: Array) -> Feeding:
+def _fastest_feeding(runner: Runner, weights: Tensors, x: Array) -> Feeding:
     """Keeps each speed-up that leaves the outputs as they were.
 
     Code such as `x.view(n, -1)` refuses channels-last, and code that indexes its layers minds their order.
@@ -166,16 +185,19 @@ def _fastest_feeding(runner: Runner, x: Array) -> Feeding:
     feeding = runner.feeding
     if not any(isinstance(layer, nn.Conv2d) for layer in runner.module.modules()):
         return feeding
-    plain = _outputs(runner, x)
+    plain = _outputs(runner, weights, x)
     for faster in ({"channels_last": True}, {"pool_first": True}):
         runner.module.zero_grad()
         trial = Runner(runner.module, replace(feeding, **faster), _CPU)  # type: ignore[arg-type]
-        if _succeeds(trial, x) and same_outputs(_outputs(trial, x), plain, feeding.input_dtype.itemsize):
+        if _succeeds(trial, x) and same_outputs(
+            _outputs(trial, weights, x), plain, feeding.input_dtype.itemsize
+        ):
             feeding = trial.feeding
     return feeding
 
 
-def _outputs(runner: Runner, x: Array) -> Array:
+def _outputs(runner: Runner, weights: Tensors, x: Array) -> Array:
+    runner.load(weights)  # earlier trials have moved any running statistics
     with seeded(0), torch.no_grad():
         runner.module.eval()
         outputs = to_array(runner.forward(x).double())

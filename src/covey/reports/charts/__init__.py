@@ -5,6 +5,7 @@ from collections.abc import Callable
 from covey.reports.charts.clients import label_mix
 from covey.reports.charts.drift import drift_diversity
 from covey.reports.charts.learning import accuracy, loss
+from covey.reports.charts.merging import merge_shares, staleness, trained_channels
 from covey.reports.charts.timing import time_spent, timeline
 from covey.reports.figure import Chart
 from covey.reports.history import History
@@ -12,6 +13,7 @@ from covey.reports.history import History
 CHARTS: dict[str, list[Callable[[History], Chart | None]]] = {
     "Learning": [accuracy, loss],
     "Data": [label_mix, drift_diversity],
+    "Merging": [staleness, merge_shares, trained_channels],
     "Time": [timeline, time_spent],
 }
 """The page's sections, in order, with the charts of each."""

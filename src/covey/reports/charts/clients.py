@@ -6,7 +6,7 @@ The label mix is a heat map because no set of colours keeps ten classes apart, l
 from collections.abc import Sequence
 from typing import Any
 
-from covey.reports.figure import Chart, Figure, Trace, categories, colour
+from covey.reports.figure import Chart, Figure, Trace, categories, colour, heat_scale
 from covey.reports.history import History
 
 MAX_CLIENTS = 120
@@ -103,6 +103,6 @@ def _mix_map(names: list[str], counts: list[list[int]], classes: list[int], labe
         "zmin": 0,  # Otherwise an even split would be stretched to look uneven.
         "xgap": gap,
         "ygap": gap,
-        "colorscale": [[0, colour("heat-low")], [0.35, colour("heat-middle")], [1, colour("heat-high")]],
+        "colorscale": heat_scale(),
         "colorbar": {"tickformat": ".1~%", "thickness": 8, "outlinewidth": 0, "xpad": 4, "ypad": 0},
     }

@@ -2,7 +2,7 @@
 
 import statistics
 
-from covey.reports.figure import Chart, Figure, axis, categories, colour, compact
+from covey.reports.figure import Chart, Figure, axis, categories, colour, compact, heat_scale
 from covey.reports.history import History, finite
 
 MAX_LAYERS = 60
@@ -34,7 +34,7 @@ def drift_diversity(history: History) -> Chart | None:
         "y": labels,
         "x": [step.number for step in steps],
         "z": [[value and compact(value) for value in row] for row in rows],
-        "colorscale": [[0, colour("heat-low")], [0.35, colour("heat-middle")], [1, colour("heat-high")]],
+        "colorscale": heat_scale(),
         "colorbar": {"thickness": 8, "outlinewidth": 0},
         "hovertemplate": "<b>%{y}</b><br>step %{x}: %{z:.3~g}<extra></extra>",
     }

@@ -1,0 +1,94 @@
+"""How wide a slice each client gets."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey.core.local import Local
+from covey.core.slots.view import Occasion, Projection
+from covey.errors import require
+
+_STEPS = 16
+_TENSORS_PER_ACTIVATION = 2  # a layer's output, and that of the function after it
+
+
+@dataclass(frozen=True)
+class Width(ABC):
+    @property
+    @abstractmethod
+    def narrowest(self) -> float: ...
+
+    @abstractmethod
+    def choose(self, occasion: Occasion, slice_at: Callable[[float], Projection]) -> float:
+        """The share of channels to keep. `slice_at` gives a slice of any width, to learn its costs."""
+
+
+@dataclass(frozen=True)
+class Tiers(Width):
+    """Equal tiers of clients by observed speed, the widest slice for the fastest. One width is for all.
+
+    A client not yet timed gets the narrowest.
+    """
+
+    widths: Sequence[float]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "widths", tuple(sorted(np.ravel(self.widths).tolist(), reverse=True)))
+        require(
+            self.widths and all(0 < width <= 1 for width in self.widths),
+            f"A width is the share of channels kept, above 0 and at most 1, unlike {list(self.widths)}.",
+        )
+
+    @property
+    def narrowest(self) -> float:
+        return self.widths[-1]
+
+    def choose(self, occasion: Occasion, slice_at: Callable[[float], Projection]) -> float:
+        if len(self.widths) == 1 or occasion.timing is None:
+            return self.narrowest
+        return self.widths[int(occasion.slowness * len(self.widths))]
+
+
+@dataclass(frozen=True)
+class Fitting(Width):
+    """The widest slice, in sixteenths, that fits the client's memory and is expected within `seconds`.
+
+    The narrowest goes to a client not yet timed, and to one for which nothing fits.
+    """
+
+    seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        require(self.seconds is None or self.seconds > 0, f"target_seconds cannot be {self.seconds}.")
+
+    @property
+    def narrowest(self) -> float:
+        return 1 / _STEPS
+
+    def choose(self, occasion: Occasion, slice_at: Callable[[float], Projection]) -> float:
+        def fits(step: int) -> bool:
+            projection = slice_at(step / _STEPS)
+            seconds = occasion.timing.scaled(*projection.shares).total if occasion.timing else math.inf
+            in_time = self.seconds is None or seconds <= self.seconds
+            return in_time and training_bytes(projection, occasion.local) <= occasion.memory
+
+        low, high = 1, _STEPS
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if fits(middle) else (low, middle - 1)
+        return low / _STEPS
+
+
+def training_bytes(projection: Projection, local: Local) -> float:
+    """An estimate: the received weights, the trained ones, gradients, moments, and a batch's activations."""
+    copies = 3 + (2 if local.optimizer == "adam" else bool(local.momentum))
+    total = 0.0
+    for name, spec in projection.schema.tensors.items():
+        shape = projection.shape(name)
+        outputs = spec.outputs * shape[0] / spec.shape[0] if spec.outputs else 0
+        held = math.prod(shape) * (copies if name in projection.schema.trainable else 1)
+        total += spec.dtype.itemsize * (held + _TENSORS_PER_ACTIVATION * local.batch_size * outputs)
+    return total

@@ -1,0 +1,199 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from covey.core.learner import Adjustments, Lesson
+from covey.core.local import Local
+from covey.core.slicing import slice_of
+from covey.learners.torch.operations import count_multiply_adds
+from covey.learners.torch.source import ModelSource
+from covey.learners.torch.survey import survey
+from covey.models import describe_network
+
+SHAPE = (3, 8, 8)
+BATCH = np.random.default_rng(0).normal(size=(4, *SHAPE)).astype(np.float32), np.arange(4)
+
+
+def conv(inputs, outputs, **options):
+    return nn.Conv2d(inputs, outputs, 3, padding=1, **options)
+
+
+def head(channels):
+    return nn.Sequential(nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 4))
+
+
+class Net(nn.Module):
+    """Named layers, joined by a function."""
+
+    def __init__(self, join, **layers):
+        super().__init__()
+        self.join = join
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, x):
+        return self.join(self, x)
+
+
+def residual():
+    def join(m, x):
+        x = m.stem(x).relu()
+        return m.out(x + m.b(m.norm(m.a(x)).relu()))
+
+    return Net(join, stem=conv(3, 8), a=conv(8, 12), norm=nn.BatchNorm2d(12), b=conv(12, 8), out=head(8))
+
+
+def concatenation():
+    def join(m, x):
+        return m.out(m.mix(m.norm(torch.cat([m.a(x), x, m.b(x)], 1)).relu()))
+
+    return Net(join, a=conv(3, 8), b=conv(3, 4), norm=nn.BatchNorm2d(15), mix=conv(15, 6), out=head(6))
+
+
+def transformer():
+    encoder = nn.TransformerEncoderLayer(8, 2, 24, dropout=0, batch_first=True)
+    return Net(
+        lambda m, x: m.out(m.encoder(m.embed(x.flatten(1, 2))).mean(1)),
+        embed=nn.Linear(8, 8),
+        encoder=encoder,
+        out=nn.Linear(8, 4),
+    )
+
+
+CUTTABLE = {
+    "residual": (residual, [("stem", "b"), ("a",)]),
+    "concatenation": (concatenation, [("a",), ("b",), ("mix",)]),
+    "flatten": (
+        lambda: nn.Sequential(
+            conv(3, 8), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(128, 12), nn.PReLU(12), nn.Linear(12, 4)
+        ),
+        [("0",), ("3",)],
+    ),
+    "depthwise": (
+        lambda: nn.Sequential(
+            conv(3, 8), nn.ReLU(), conv(8, 8, groups=8), nn.BatchNorm2d(8), conv(8, 4), head(4)
+        ),
+        [("0",), ("4",)],
+    ),
+    "grouped": (
+        lambda: nn.Sequential(conv(3, 8), nn.ReLU(), conv(8, 12, groups=2), head(12)),
+        [("0",), ("2",)],
+    ),
+    "transposed": (
+        lambda: nn.Sequential(conv(3, 8), nn.ConvTranspose2d(8, 6, 2, 2), head(6)),
+        [("0",), ("1",)],
+    ),
+    "many norm groups": (lambda: nn.Sequential(conv(3, 16), nn.GroupNorm(8, 16), head(16)), [("0",)]),
+    "transformer": (transformer, [("encoder.linear1",)]),
+}
+
+
+def surveyed(model, batch=BATCH):
+    return survey(ModelSource(model, batch[0].shape[1:], 4, 0), batch, Local(), channels=True)
+
+
+def some_units(schema):
+    rng = np.random.default_rng(1)
+    return [
+        (group, rng.permutation(group.units) >= max(group.units // 4, 1)) for group in schema.channels.groups
+    ]
+
+
+@pytest.mark.parametrize("power", [0, 1])
+@pytest.mark.parametrize("kind", CUTTABLE)
+def test_a_slice_equals_the_masked_full_model_in_outputs_and_gradients(kind, power):
+    factory, makers = CUTTABLE[kind]
+    model, weights = surveyed(factory)
+    assert [group.makers for group in model.schema.channels.groups] == makers
+    kept, full = some_units(model.schema), model.build()
+
+    # Silences and rescales the activations that each layer reads, as the papers do.
+    scales = {}
+    for group, marks in kept:
+        for member in filter(lambda member: member.reads, group.members):
+            layer = full.get_submodule(member.tensor.removesuffix(".weight"))
+            line = scales.setdefault(layer, torch.ones(layer.weight.shape[member.axis]))
+            line[member.positions] = torch.tensor(marks / marks.mean() ** power).float()[:, None]
+    for layer, line in scales.items():
+        scale = line if isinstance(layer, nn.Linear) else line.repeat(layer.groups)[:, None, None]
+        layer.register_forward_pre_hook(lambda _, inputs, scale=scale: inputs[0] * scale)
+    outputs = full(torch.tensor(BATCH[0]))
+    nn.functional.cross_entropy(outputs, torch.tensor(BATCH[1])).backward()
+
+    projection, runner = slice_of(model.schema, kept, power), model.runner(torch.device("cpu"))
+    runner.load(projection.project_all(weights))
+    sliced = runner.forward(BATCH[0])
+    nn.functional.cross_entropy(sliced, torch.tensor(BATCH[1])).backward()
+    torch.testing.assert_close(sliced, outputs, atol=1e-5, rtol=0)
+    for name, parameter in full.named_parameters():
+        gradient = runner.tensor(name).grad.numpy() * projection.gains.get(name, 1)
+        np.testing.assert_allclose(gradient, projection.region(name).take(parameter.grad.numpy()), atol=1e-5)
+    assert projection.multiply_adds == pytest.approx(
+        count_multiply_adds(lambda: runner.forward(BATCH[0])) / 4
+    )
+    assert projection.shares[1] < 0.9
+
+
+def test_a_group_norm_with_few_groups_loses_the_same_number_from_each():
+    model, weights = surveyed(describe_network("resnet8", SHAPE, 4))
+    groups = model.schema.channels.groups
+    assert [(len(group.makers), group.units) for group in groups] == [
+        (2, 8),
+        (1, 8),
+        (1, 16),
+        (2, 16),
+        (1, 32),
+        (2, 32),
+    ]
+    runner = model.runner(torch.device("cpu"))
+    runner.load(slice_of(model.schema, some_units(model.schema)).project_all(weights))
+    assert (runner.module.norm1.num_groups, runner.module.norm1.num_channels) == (2, 12)
+    assert runner.forward(BATCH[0]).shape == (4, 4)
+
+
+def chain(between, channels=8, **more):
+    return lambda: Net(
+        lambda m, x: m.out(m.b(between(m, m.a(x)))), a=conv(3, 8), b=conv(channels, 4), out=head(4), **more
+    )
+
+
+def frozen():
+    net = chain(lambda m, x: x)()
+    net.a.requires_grad_(False)
+    return net
+
+
+@pytest.mark.parametrize(
+    ("factory", "reason"),
+    [
+        (chain(lambda m, x: x.view(-1, 8, 8, 8)), "trial pass"),
+        (chain(lambda m, x: x.softmax(1)), "mixes its channels"),
+        (chain(lambda m, x: x.flip(1)), "mixes its channels"),
+        (chain(lambda m, x: nn.functional.glu(x, 1), 4), "split|trial pass|mixes"),
+        (chain(lambda m, x: x * m.gain, gain=nn.Parameter(torch.ones(8, 1, 1))), "parameter outside"),
+        (frozen, "frozen or tied"),
+    ],
+)
+def test_what_cannot_be_cut_safely_is_left_whole_with_the_reason(factory, reason):
+    channels = surveyed(factory)[0].schema.channels
+    assert [group.name for group in channels.groups] == ["b"]
+    assert any(part in channels.whole["a"] for part in reason.split("|"))
+    assert channels.whole["out.3"] == "its outputs are the model's"
+
+
+@pytest.mark.parametrize("instance", [False, True])
+def test_a_task_never_allocates_a_full_size_weight(instance):
+    def wide():
+        return nn.Sequential(
+            nn.Flatten(), nn.Linear(192, 600), nn.ReLU(), nn.Linear(600, 600), nn.ReLU(), nn.Linear(600, 4)
+        )
+
+    model, weights = surveyed(wide() if instance else wide)
+    quarter = slice_of(model.schema, [(g, np.arange(600) < 150) for g in model.schema.channels.groups])
+    start = quarter.project_all(weights)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        model.learner("cpu", {}).train(
+            Lesson(start, [BATCH], Local(momentum=0.9), 0.1, 0, Adjustments(start))
+        )
+    assert max(event.self_cpu_memory_usage for event in profile.events()) == 4 * 192 * 150
