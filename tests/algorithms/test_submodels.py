@@ -9,14 +9,16 @@ from covey.core import events
 from covey.core.local import Local
 from covey.core.roster import Roster, Timing
 from covey.core.slots.view import Occasion
-from covey.parts import Buffered, Ranked, Rounds
+from covey.parts import Buffered, Ranked, Rounds, Tiers
 
 LOCAL = Local(lr=0.05, steps=3, batch_size=64, weight_decay=0.05)
 SECONDS = [1, 2.3, 3, 4.1, 5, 8]
 RECIPES = [asyncdrop, hetero_asyncdrop, heterofl, fedrolex]
 
 
-def federation(plan, seconds=SECONDS):
+def federation(plan, seconds=SECONDS, width=0.75, **view):
+    if plan.view.cuts_channels:
+        plan = replace(plan, view=replace(plan.view, width=Tiers(width), **view))
     weights, clients = two_layer_problem()
     return Federation(plan, clients, weights, two_layers, seconds=seconds, schema=sliceable(weights))
 
@@ -28,8 +30,8 @@ def kept(ticket):
 @pytest.mark.parametrize("recipe", [asyncdrop, hetero_asyncdrop])
 def test_with_nothing_dropped_it_is_fedasync(recipe):
     one, other = (
-        federation(plan).run(5)
-        for plan in (recipe(LOCAL, per_round=4, width=1), fedasync(LOCAL, per_round=4))
+        federation(plan, width=1).run(5)
+        for plan in (recipe(LOCAL, per_round=4), fedasync(LOCAL, per_round=4))
     )
     assert one.server.weights["first"].tobytes() == other.server.weights["first"].tobytes()
 
@@ -42,7 +44,7 @@ def test_with_alpha_zero_the_model_never_changes(recipe):
 
 @pytest.mark.parametrize("recipe", [asyncdrop, hetero_asyncdrop])
 def test_a_merge_blends_the_covered_weights_and_leaves_the_rest_bit_identical(recipe):
-    run = federation(recipe(LOCAL, per_round=4, rescale="none"))
+    run = federation(recipe(LOCAL, per_round=4), rescale="none")
     versions = {0: run.server.weights}
     run.run(8, lambda run: versions.setdefault(run.server.version, run.server.weights))
     assert max(settled.staleness for settled in run.settled()) > 3
@@ -93,14 +95,14 @@ def test_scores_are_l1_distances_from_the_start_or_from_the_last_step(memory):
 
 
 def test_a_rolling_window_advances_by_one_and_wraps():
-    run = federation(fedrolex(LOCAL, per_round=1, width=0.5)).run(7)
+    run = federation(fedrolex(LOCAL, per_round=1), width=0.5).run(7)
     windows = [np.flatnonzero(kept(settled.ticket)).tolist() for settled in run.settled()]
     assert (windows[0], windows[1], windows[6]) == ([0, 1, 2, 3], [1, 2, 3, 4], [0, 1, 6, 7])
 
 
 def test_each_weight_is_averaged_over_those_who_held_it():
     run = federation(
-        heterofl(LOCAL, per_round=6, width=(0.25, 1, 0.5), rescale="none"), seconds=[1, 20, 3, 40, 500, 900]
+        heterofl(LOCAL, per_round=6), width=(0.25, 1, 0.5), rescale="none", seconds=[1, 20, 3, 40, 500, 900]
     )
     run.run(1)
     before, replies = run.server.state.model["first"], {}
@@ -117,7 +119,7 @@ def test_each_weight_is_averaged_over_those_who_held_it():
 
 @pytest.mark.parametrize("rescale", ["linear", "none"])
 def test_a_prefix_exports_the_network_that_was_trained(rescale):
-    run = federation(heterofl(LOCAL, per_round=6, width=0.5, rescale=rescale)).run(5)
+    run = federation(heterofl(LOCAL, per_round=6), width=0.5, rescale=rescale).run(5)
     (ticket, *_) = run.server.handle(events.Woken(), 99)[0].tickets
     sent = {name: payload[0] for name, payload in run.server.task(ticket).fields["weights"].items()}
     examples = run.sites[0].examples.take()
@@ -129,5 +131,18 @@ def test_a_prefix_exports_the_network_that_was_trained(rescale):
 @pytest.mark.parametrize("schedule", [Rounds(4), Buffered(4, buffer=2)])
 def test_each_learns_under_either_schedule_with_kept_momentum(recipe, schedule):
     local = replace(LOCAL, lr=0.02, momentum=0.5, keep_optimizer=True, weight_decay=0)
-    run = federation(replace(recipe(local, per_round=4, width=(1, 0.75)), schedule=schedule))
+    run = federation(replace(recipe(local, per_round=4), schedule=schedule), width=(1, 0.75))
     assert run.loss() / 4 > run.run(40).loss()
+
+
+@pytest.mark.parametrize(("rescale", "size"), [("linear", 1), ("sqrt", 0.5**0.5), ("none", 0.5)])
+def test_rescaled_slices_give_the_full_models_outputs_on_average(rescale, size):
+    def outputs(weights):
+        return np.tanh(np.ones(4) @ weights["first"].T) @ weights["second"].T
+
+    run = federation(fedrolex(LOCAL, per_round=1), width=0.5, rescale=rescale)
+    view, server = run.plan.view, run.server
+    occasions = (Occasion(0, finished, None, LOCAL, 1, server.roster) for finished in range(8))
+    slices = [view.projection(run.schema, view.select(run.schema, {}, occasion)) for occasion in occasions]
+    mean = np.mean([outputs(one.project_all(server.weights)) for one in slices], 0)
+    assert mean == pytest.approx(size * outputs(server.weights))

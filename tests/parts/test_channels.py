@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from small import BLOBS, PICTURES, bits, story
 from torch import nn
 
@@ -94,6 +95,27 @@ def test_the_log_tells_how_often_channels_were_trained(run):
     assert (layer, bands[:15], bands[16:], others) == ("fc2", [1] * 15, [0] * 16, [])
 
 
+def test_the_full_model_evaluates_well_with_statistics_measured_afresh(run):
+    def deep():
+        blocks = [(nn.Linear(n, 32), nn.BatchNorm1d(32), nn.ReLU()) for n in (6, 32, 32, 32, 32)]
+        return nn.Sequential(*[layer for block in blocks for layer in block], nn.Linear(32, 3))
+
+    settings = {"algorithm": "fedrolex", "model": deep, "width": 0.75, "clients": 2, "rounds": 32, **BLOBS}
+    afresh, averaged = run(**settings), run(statistics="average", **settings)
+    assert afresh.accuracy > 0.9
+    assert afresh.summary["loss"] < averaged.summary["loss"]
+    x, y = map(torch.tensor, BLOBS["test"])
+    assert nn.functional.cross_entropy(afresh.model(x), y).item() == pytest.approx(
+        afresh.summary["loss"], 1e-5
+    )
+    assert afresh.events("round")[-1]["train_loss"] == averaged.events("round")[-1]["train_loss"]
+
+
+def test_a_strided_pointwise_convolution_survives_a_narrow_slice(run):
+    result = run(algorithm="heterofl", model="resnet8", width=0.25, clients=2, rounds=3, **PICTURES)
+    assert result.summary["tasks"] == {"accepted": 6}
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -101,7 +123,7 @@ def test_the_log_tells_how_often_channels_were_trained(run):
         ({"cut": "fc3"}, "some of: fc1, fc2"),
         ({"cut": "fc9"}, "Unknown trainable layer"),
         ({"width": 0.999}, "drops no channel"),
-        ({"width": 25}, "at most 1"),
+        ({"width": 25}, "less than or equal to 1"),
         ({"width": "auto"}, "needs a limit"),
         ({"target_seconds": 3}, "width=auto"),
     ],

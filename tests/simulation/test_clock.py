@@ -68,9 +68,10 @@ def test_stopping_on_simulated_time(run):
     assert 0.97 < summary["simulated_seconds"] <= 1
 
 
-def test_stopping_on_accuracy(run):
-    result = run(model=tiny, target_accuracy=0.9, **BLOBS)
-    *earlier, last = (evaluation["accuracy"] for evaluation in result.history)
+@pytest.mark.parametrize("window", [1, 3])
+def test_stopping_on_accuracy(run, window):
+    result = run(model=tiny, target_accuracy=0.9, target_window=window, **BLOBS)
+    *earlier, last = np.convolve([e["accuracy"] for e in result.history], np.ones(window) / window, "valid")
     assert max(earlier) < 0.9 <= last
     assert result.summary["stopped_by"] == "target_accuracy"
 

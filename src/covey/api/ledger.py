@@ -8,13 +8,14 @@ from typing import Any
 from covey.runs.log import Record
 from covey.simulation.evaluation import Evaluation
 
-_TIMED_ROUNDS = 1000  # the latest, so that checkpoints do not grow with the run
+_REMEMBERED = 1000  # rounds' timings and accuracies, so that checkpoints do not grow with the run
 
 
 @dataclass
 class Ledger:
     evaluated_round: int = 0
     scores: dict[str, Any] = field(default_factory=dict)  # of the last evaluation
+    accuracies: list[float] = field(default_factory=list)
     best_accuracy: float = math.nan
     stages: dict[str, Any] = field(default_factory=dict)
     tasks: dict[str, int] = field(default_factory=dict)
@@ -22,9 +23,8 @@ class Ledger:
     wall_seconds: float = 0.0  # up to the last checkpoint
     checkpoint_seconds: float = 0.0
 
-    @property
-    def accuracy(self) -> float:
-        return float(self.scores.get("accuracy", math.nan))
+    def reached(self, target: float, window: int) -> bool:
+        return len(self.accuracies) >= window and statistics.fmean(self.accuracies[-window:]) >= target
 
     def note_task(self, record: Record) -> None:
         self.tasks[record["status"]] = self.tasks.get(record["status"], 0) + 1
@@ -33,7 +33,7 @@ class Ledger:
         """The first round after a start includes warming up, and is kept only if there is no other."""
         if first and self.round_seconds:
             return
-        self.round_seconds = [*self.round_seconds[-_TIMED_ROUNDS:], seconds]
+        self.round_seconds = [*self.round_seconds[-_REMEMBERED:], seconds]
 
     def note_evaluation(self, number: int, evaluation: Evaluation) -> Record:
         """Gives the scores for the log."""
@@ -46,6 +46,7 @@ class Ledger:
         headline = evaluation.headline
         self.evaluated_round = number
         self.scores = scores | {"loss": headline.loss, "accuracy": headline.accuracy}
+        self.accuracies = [*self.accuracies[-_REMEMBERED:], headline.accuracy]
         if not self.best_accuracy >= headline.accuracy:
             self.best_accuracy = headline.accuracy
         return scores

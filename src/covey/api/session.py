@@ -8,6 +8,7 @@ from covey.api.experiment import Experiment
 from covey.api.interrupts import Interrupts
 from covey.api.ledger import Ledger
 from covey.core.events import Status
+from covey.core.schema import Tensors
 from covey.reports import render_report
 from covey.runs import log
 from covey.runs.files import write_atomically
@@ -17,7 +18,7 @@ from covey.runs.store import ClientStore
 from covey.runs.trees import load_tree, save_tree
 from covey.simulation.calibration import calibrate
 from covey.simulation.engines.base import Engine
-from covey.simulation.evaluation import evaluate
+from covey.simulation.evaluation import evaluate, exported_weights
 from covey.simulation.simulator import Simulator
 
 _LISTED_CLIENTS = 10_000
@@ -79,7 +80,9 @@ class Session:
                 rounds = simulator.server.rounds
                 if rounds % settings.eval_every == 0 and rounds != ledger.evaluated_round:
                     self._evaluate()
-                if settings.target_accuracy and ledger.accuracy >= settings.target_accuracy:
+                if settings.target_accuracy and ledger.reached(
+                    settings.target_accuracy, settings.target_window
+                ):
                     return "target_accuracy"
                 if settings.rounds and rounds >= settings.rounds:
                     return "rounds"
@@ -101,8 +104,10 @@ class Session:
         self._record(simulator.unfinished())
         if stopped_by == "max_seconds" or ledger.evaluated_round != server.rounds:
             self._evaluate()
-        calibration = self._calibration()
-        self._folder.write_model(server.weights)
+        with self._interrupts.allowed():
+            weights = exported_weights(self._engine, server, self._experiment.data)
+            calibration = self._calibration(weights)
+        self._folder.write_model(weights)
         ledger.wall_seconds = time.perf_counter() - self._began
         summary = {
             **ledger.summary(),
@@ -121,23 +126,27 @@ class Session:
     def _evaluate(self) -> None:
         began, server = time.perf_counter(), self._simulator.server
         with self._interrupts.allowed():
+            data = self._experiment.data
             result = evaluate(
-                self._engine, server.weights, self._experiment.data, self._settings.eval_batch_size
+                self._engine,
+                exported_weights(self._engine, server, data),
+                data,
+                self._settings.eval_batch_size,
             )
         scores = self._ledger.note_evaluation(server.rounds, result)
         self._record([{"event": "evaluation", **self._simulator.position(), **scores}])
         self._record(self._simulator.observations(server.plan.view.observe(server.schema, server.state.view)))
         self._round_began += time.perf_counter() - began
 
-    def _calibration(self) -> dict[str, Any]:
-        settings, weights, data = self._settings, self._simulator.server.weights, self._experiment.data
+    def _calibration(self, weights: Tensors) -> dict[str, Any]:
+        settings, data = self._settings, self._experiment.data
         if settings.conformal is None:
             return {}
-        with self._interrupts.allowed():
-            sets = calibrate(
+        return {
+            "conformal": calibrate(
                 self._engine, weights, data, settings.eval_batch_size, settings.conformal, settings.seed
             )
-        return {"conformal": sets}
+        }
 
     def _record(self, records: list[Record]) -> None:
         records = records + [self._notice(message) for message in self._engine.notices]

@@ -114,6 +114,10 @@ class Learner(Protocol):
 
     def predict(self, weights: Tensors, batches: Iterable[Batch]) -> Array: ...
 
+    def statistics(self, weights: Tensors, batch: Array) -> Tensors:
+        """The running statistics that describe this model on these inputs."""
+        ...
+
     def synthesize(self, generator: Generator, examples: Examples, labels: Array, seed: int) -> Samples:
         """Fits a class-conditional generator to the examples, and draws one sample for each label."""
         ...

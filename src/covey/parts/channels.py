@@ -9,7 +9,7 @@ import numpy as np
 from covey.core.channels import ChannelGroup
 from covey.core.examples import Array
 from covey.core.messages import InvalidMessage
-from covey.core.schema import Schema, Tensors
+from covey.core.schema import Role, Schema, Tensors
 from covey.core.slicing import Slice, slice_of
 from covey.core.slots.view import Occasion, Selection, View
 from covey.errors import InputError, require
@@ -18,6 +18,8 @@ from covey.parts.layers import Layers
 from covey.parts.widths import Tiers, Width
 
 Rescale = Literal["linear", "sqrt", "none"]
+
+Statistics = Literal["recalibrate", "average"]
 
 _POWERS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
 _REPORTED_BANDS = 32
@@ -32,8 +34,11 @@ class Channels(View):
     `residual=False` not those whose outputs are added together.
 
     Weights that read a cut group are multiplied by F/kept (`rescale="linear"`) or its root, so that their
-    layer's outputs keep the size that they have in the full model. Running statistics are cut like weights,
-    and averaged over the clients that held each channel.
+    layer's outputs keep the size that they have in the full model.
+
+    Running statistics are cut like weights, and averaged over the clients that held each channel. But they
+    describe slices, and mislead a deep full model. So unless `statistics="average"`, the model that is
+    evaluated and saved has them measured afresh on inputs at the server.
     """
 
     choice: Choice = field(default_factory=Random)
@@ -41,10 +46,16 @@ class Channels(View):
     layers: Layers | None = None
     residual: bool = True
     rescale: Rescale = "linear"
+    statistics: Statistics = "recalibrate"
     cuts_channels = True
 
     def __post_init__(self) -> None:
         require(self.rescale in _POWERS, f"rescale is linear, sqrt or none, not {self.rescale!r}.")
+        require(self.statistics in ("recalibrate", "average"), f"statistics cannot be {self.statistics!r}.")
+
+    @property
+    def recalibrates(self) -> bool:
+        return self.statistics == "recalibrate" and self.width.narrowest < 1
 
     def groups(self, schema: Schema) -> list[ChannelGroup]:
         if self.layers is None:
@@ -56,7 +67,15 @@ class Channels(View):
         narrowest = self._slice_at(schema, self.width.narrowest)
         layers, (compute, size) = sum(len(group.makers) for group in self.groups(schema)), narrowest.shares
         costs = f"The narrowest has {size:.0%} of the parameters and {compute:.0%} of the work."
-        return [f"Sub-models cut {layers} layer{'s' * (layers > 1)}. {costs}", *_left_whole(schema)]
+        afresh = (
+            "The full model's running statistics are measured on unlabelled inputs from the evaluation data."
+        )
+        recalibrating = [afresh] if self.recalibrates and schema.names(Role.STATISTIC) else []
+        return [
+            f"Sub-models cut {layers} layer{'s' * (layers > 1)}. {costs}",
+            *_left_whole(schema),
+            *recalibrating,
+        ]
 
     def start(self, schema: Schema, model: Tensors) -> Tensors:
         groups = self.groups(schema)

@@ -10,6 +10,7 @@ from typing import Any, get_type_hints
 import tomli_w
 
 from covey.algorithms import ALGORITHMS, Recipe
+from covey.core.local import Local
 from covey.data import DATASETS
 from covey.errors import InputError, require, unknown
 from covey.parts.shuffling import DEFAULT_STEPS
@@ -95,6 +96,10 @@ def overridden(base: Values, overrides: Values) -> Values:
     replaced = {name for group in _ALTERNATIVES if overrides.keys() & group for name in group}
     if "algorithm" in overrides and overrides["algorithm"] != base.get("algorithm"):
         replaced |= base.keys() - {*NAMES, "out"}  # the other algorithm's own settings
+        recipe = ALGORITHMS.get(overrides["algorithm"])
+        if recipe and not recipe(Local(), per_round=1).view.cuts_channels:
+            replaced |= {name for name in NAMES if group_of(name) == "Sub-models"}
+        replaced -= set(recipe_options(recipe) if recipe else ())
     return {key: value for key, value in base.items() if key not in replaced} | overrides
 
 

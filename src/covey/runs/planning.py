@@ -12,8 +12,20 @@ from covey.core.plan import Plan
 from covey.core.rates import Cosine, HalfLife, LrSchedule, Milestones
 from covey.core.slots.merge import Staleness
 from covey.core.slots.schedule import Schedule
+from covey.core.slots.view import View
 from covey.errors import InputError, require, unknown
-from covey.parts import Buffered, DriftDiversity, Hinge, Polynomial, Rounds, SyntheticShuffle
+from covey.parts import (
+    Buffered,
+    Channels,
+    DriftDiversity,
+    Fitting,
+    Hinge,
+    Named,
+    Polynomial,
+    Rounds,
+    SyntheticShuffle,
+    Tiers,
+)
 from covey.parts.shuffling import DEFAULT_STEPS
 from covey.runs.settings import Settings
 
@@ -49,7 +61,10 @@ def build_plan(settings: Settings, recipe: Recipe, clients: int) -> Plan:
         arguments["per_round"] = _cohort(settings.per_round, clients)
     plan = recipe(local, **arguments)
     require(isinstance(plan, Plan), f"A recipe must return a Plan, not {type(plan).__name__}.")
-    changes: dict[str, Any] = {"schedule": _schedule(settings, plan.schedule)}
+    changes: dict[str, Any] = {
+        "schedule": _schedule(settings, plan.schedule),
+        "view": _view(settings, plan.view),
+    }
     if settings.weighting is not None:
         changes["weighting"] = settings.weighting
     if settings.server_lr is not None:
@@ -82,6 +97,7 @@ def plan_settings(plan: Plan) -> dict[str, Any]:
         "staleness": _spelled(getattr(plan.merge, "staleness", None)),
         "weighting": plan.weighting,
         "server_lr": plan.optimizer.lr,
+        **_view_settings(plan.view),
         "local_epochs": None if local.steps else local.epochs,
         "local_steps": local.steps,
         "lr_schedule": _LR_SCHEDULES.get(type(decay)),
@@ -89,6 +105,39 @@ def plan_settings(plan: Plan) -> dict[str, Any]:
         "gamma": decay.gamma if isinstance(decay, Milestones) else Milestones.gamma,
         "half_life": decay.rounds if isinstance(decay, HalfLife) else None,
         **{name: getattr(local, name) for name in _LOCAL},
+    }
+
+
+def _view(settings: Settings, own: View) -> View:
+    if not isinstance(own, Channels):
+        for name in _view_settings(own):
+            require(
+                not getattr(settings, name),
+                f"{name} belongs to sub-models, which {settings.algorithm} has none of. Drop it, or use an "
+                "algorithm such as asyncdrop or heterofl.",
+            )
+        return own
+    width = own.width
+    if settings.width is not None:
+        width = Fitting(settings.target_seconds) if settings.width == "auto" else Tiers(settings.width)
+    require(settings.width == "auto" or not settings.target_seconds, "target_seconds needs width=auto too.")
+    return replace(
+        own,
+        width=width,
+        layers=Named(settings.cut) if settings.cut else own.layers,
+        rescale=settings.rescale or own.rescale,
+        statistics=settings.statistics or own.statistics,
+    )
+
+
+def _view_settings(view: View) -> dict[str, Any]:
+    width = getattr(view, "width", None)
+    return {
+        "width": "auto" if isinstance(width, Fitting) else getattr(width, "widths", None),
+        "target_seconds": getattr(width, "seconds", None),
+        "cut": getattr(getattr(view, "layers", None), "names", ()),
+        "rescale": getattr(view, "rescale", None),
+        "statistics": getattr(view, "statistics", None),
     }
 
 

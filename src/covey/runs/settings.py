@@ -8,6 +8,7 @@ from covey.core.local import LocalOptimizer, Loss, Validation
 from covey.core.plan import Weighting
 from covey.models.layers import NormKind
 from covey.models.networks import Stem
+from covey.parts.channels import Rescale, Statistics
 from covey.parts.shuffling import Sharing, TrainOn
 
 Count = Annotated[int, Field(ge=1, le=10**12)]
@@ -92,6 +93,26 @@ class Settings(BaseModel):
     gamma: Positive = _setting("Local training", 0.1, "The factor at each milestone.")
     half_life: Positive | None = _setting("Local training", None, "Rounds in which lr halves.")
 
+    width: tuple[Share, ...] | Literal["auto"] | None = _setting(
+        "Sub-models",
+        None,
+        "The share of channels kept: one for all (0.75), one for each tier of speed, or auto.",
+    )
+    target_seconds: Positive | None = _setting(
+        "Sub-models", None, "The task time that width=auto aims within."
+    )
+    cut: tuple[str, ...] = _setting(
+        "Sub-models", (), "The layers whose outputs may be cut. Names may hold *."
+    )
+    rescale: Rescale | None = _setting(
+        "Sub-models", None, "How inputs from a cut layer are made up: linear by default."
+    )
+    statistics: Statistics | None = _setting(
+        "Sub-models",
+        None,
+        "The full model's running statistics: measured afresh by default, or the slices' mean.",
+    )
+
     synthetic: str | None = _setting(
         "Synthetic shuffling", None, "The generator, vae or diffusion, or the path of ready-made samples."
     )
@@ -125,6 +146,9 @@ class Settings(BaseModel):
     )
     max_seconds: Positive | None = _setting("Run", None, "Stop at this simulated time.")
     target_accuracy: Share | None = _setting("Run", None, "Stop at this accuracy, from 0 to 1.")
+    target_window: Annotated[int, Field(ge=1, le=1000)] = _setting(
+        "Run", 1, "How many evaluations in a row must reach the target on average."
+    )
     eval_every: Count = _setting("Run", 1, "Rounds between evaluations. The last round is always evaluated.")
     eval_batch_size: Count = _setting("Run", 128, "Examples in each batch of an evaluation.")
     log_batches: bool = _setting("Run", False, "Log every batch's loss and accuracy.")
@@ -154,7 +178,7 @@ class Settings(BaseModel):
 NAMES = tuple(name for name in Settings.model_fields if name != "options")
 # They decide where and how fast a run goes, and not what it computes.
 PLACEMENT = ("engine", "workers", "device", "state_memory_mb", "checkpoint_seconds")
-STOPS = ("rounds", "max_seconds", "target_accuracy")
+STOPS = ("rounds", "max_seconds", "target_accuracy", "target_window")
 
 
 def group_of(name: str) -> str:

@@ -5,18 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from covey.core import seeds
 from covey.core.examples import Array
 from covey.core.learner import Score
-from covey.core.schema import Tensors
+from covey.core.schema import Role, Tensors
+from covey.core.server import Server
 from covey.data import FederatedData
 from covey.simulation.agenda import AT_ONCE
 from covey.simulation.engines.base import Engine
-from covey.simulation.workshop import Scoring
+from covey.simulation.workshop import Measuring, Scoring
 
 # Jobs are cut by the data alone, so that sums round alike for any number of workers.
 _BATCHES_PER_JOB = 4
 _CLIENTS_PER_JOB = 8
 _MOST_JOBS = 32
+_MEASURED_EXAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,18 @@ class Evaluation:
     @property
     def headline(self) -> Score:
         return self.test if self.test.examples else self.held_out
+
+
+def exported_weights(engine: Engine, server: Server, data: FederatedData) -> Tensors:
+    """The model to evaluate and save."""
+    weights = server.weights
+    if not (server.plan.view.recalibrates and server.schema.names(Role.STATISTIC)):
+        return weights
+    examples = data.test or data.evaluation.pool.subset(data.evaluation.groups.rows)
+    rows = seeds.stream(server.seed, "statistics").permutation(len(examples))
+    job = Measuring(weights, examples.take(np.resize(rows, _MEASURED_EXAMPLES))[0])
+    measured: Tensors = engine.result(engine.submit(lambda: job, (AT_ONCE,)))
+    return weights | measured
 
 
 def evaluate(engine: Engine, weights: Tensors, data: FederatedData, batch_size: int) -> Evaluation:

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from covey.core import messages, wire
-from covey.core.batches import plain_batches
+from covey.core.batches import plain_batches, prepare
 from covey.core.client import perform
 from covey.core.events import Dropped, Status, Ticket
+from covey.core.examples import Array
 from covey.core.intake import Intake
 from covey.core.learner import Learner
 from covey.core.memory import Edits, State
@@ -80,7 +81,15 @@ class Scoring:
     outputs: bool = False  # gives outputs and targets in place of scores
 
 
-Job = Training | Scoring
+@dataclass(frozen=True)
+class Measuring:
+    """Measures a model's running statistics."""
+
+    weights: Tensors
+    batch: Array
+
+
+Job = Training | Scoring | Measuring
 
 
 class Workshop:
@@ -89,8 +98,12 @@ class Workshop:
         with setup.model.isolated():
             self._learner = setup.model.learner(device, setup.frozen)
 
-    def run(self, job: Job) -> Trained | list[Any]:
+    def run(self, job: Job) -> Trained | list[Any] | Tensors:
         with self._setup.model.isolated():
+            if isinstance(job, Measuring):
+                return self._learner.statistics(
+                    job.weights, prepare(job.batch, self._setup.intake.plan.local)
+                )
             if isinstance(job, Scoring):
                 return self._score(job)
             tally = Tally()

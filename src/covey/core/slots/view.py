@@ -88,6 +88,11 @@ class View(ABC):
 
     cuts_channels: ClassVar[bool] = False  # if so, the schema comes with its channel groups
 
+    @property
+    def recalibrates(self) -> bool:
+        """Whether the exported model's running statistics must be measured afresh."""
+        return False
+
     def start(self, schema: Schema, model: Tensors) -> Tensors:
         """The first state. Raises InputError if the view cannot work with this model."""
         return {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from covey.core.batches import Batch
 from covey.core.examples import Array, Examples
@@ -126,6 +127,20 @@ class TorchLearner:
     def predict(self, weights: Tensors, batches: Iterable[Batch]) -> Array:
         runner = self._begin(weights, 0, training=False)
         return to_array(torch.cat([runner.forward(x).cpu().double() for x, _ in batches]))
+
+    @torch.no_grad()
+    def statistics(self, weights: Tensors, batch: Array) -> Tensors:
+        runner, names = self._begin(weights, 0, training=False), self._schema.names(Role.STATISTIC)
+        owners = {runner.module.get_submodule(name.rpartition(".")[0]) for name in names}
+        momenta = {layer: layer.momentum for layer in owners if isinstance(layer, _NormBase)}
+        try:
+            for layer in momenta:
+                layer.training, layer.momentum = True, 1.0
+            runner.forward(batch)
+        finally:
+            for layer, momentum in momenta.items():
+                layer.momentum = momentum
+        return {name: values.copy() for name, values in runner.read(names).items()}
 
     def synthesize(self, generator: Generator, examples: Examples, labels: Array, seed: int) -> Samples:
         return synthesize(generator, examples, labels, seed, self._runner.device)

@@ -1,6 +1,5 @@
 """A module, with its tensors at hand by name and its inputs put in the form that it takes."""
 
-from collections import OrderedDict
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from covey.core.examples import Array
 from covey.core.schema import Tensors
+from covey.learners.torch.layout import arrange
 from covey.learners.torch.resizing import resize
 from covey.learners.torch.tensors import to_array, to_tensor
 
@@ -22,16 +22,6 @@ class Feeding:
     whole_norm_groups: frozenset[str] = frozenset()
 
 
-def _pool_before_relu(layers: nn.Sequential) -> None:
-    """The two commute, and after pooling there is a quarter as much to rectify."""
-    named = list(layers._modules.items())
-    for index in range(len(named) - 1):
-        (_, first), (_, second) = named[index : index + 2]
-        if type(first) is nn.ReLU and type(second) is nn.MaxPool2d:
-            named[index : index + 2] = named[index + 1], named[index]
-    layers._modules = OrderedDict(named)
-
-
 class Runner:
     def __init__(self, module: nn.Module, feeding: Feeding, device: torch.device) -> None:
         self.module, self.feeding, self.device = (
@@ -39,14 +29,7 @@ class Runner:
             feeding,
             device,
         )
-        layout = torch.channels_last if feeding.channels_last else torch.contiguous_format
-        for layer in module.modules():
-            if isinstance(layer, nn.Conv2d) and isinstance(layer.weight, nn.Parameter):
-                layer.weight.data = torch.empty_like(layer.weight, memory_format=layout).copy_(
-                    layer.weight.data
-                )
-            elif feeding.pool_first and type(layer) is nn.Sequential:
-                _pool_before_relu(layer)
+        arrange(module, feeding.channels_last, feeding.pool_first)
         self._places: dict[str, tuple[nn.Module, str]] = {}
         for name, _ in (
             *module.named_parameters(remove_duplicate=False),

@@ -1,0 +1,42 @@
+"""Simulated time and bytes to a fixed accuracy, with speeds spread 8 to 1 and labels tied to speed."""
+
+import trials
+
+BASE = {
+    "data": "fashion-mnist",
+    "model": "mlp",
+    "clients": 104,
+    "per_round": 8,
+    "partition": "speed-tied:8",
+    "fleet": "stragglers",
+    "local_steps": 20,
+    "batch_size": 32,
+    "eval_every": 4,
+    "target_accuracy": 0.7,
+    "target_window": 3,
+    "max_seconds": 100,
+}
+ALGORITHMS = ("fedavg", "fedasync", "fedbuff", "asyncdrop", "hetero-asyncdrop")
+RATES = (0.15, 0.05)
+# One further choice each, of how far a reply moves the model.
+STEPS = {
+    "fedavg": [{"server_lr": 1.0}, {"server_lr": 1.5}],
+    "fedbuff": [{"staleness": "constant"}, {"staleness": "polynomial"}],
+}
+MIXING = [{"alpha": 0.15}, {"alpha": 0.5}]
+
+
+def main() -> None:
+    arguments, rows = trials.parser(__doc__, "stragglers").parse_args(), []
+    for name in ALGORITHMS:
+        folder, base = arguments.out / name, BASE | {"algorithm": name}
+        grid = [{"lr": lr} | step for step in STEPS.get(name, MIXING) for lr in RATES]
+        choice = trials.tune(folder, arguments.engine, base, grid, "simulated_seconds", "max_seconds")
+        runs = trials.over_seeds(folder, arguments.engine, base | choice)
+        seconds = trials.figures([trials.cost(run, "simulated_seconds") for run in runs])
+        rows.append([name, trials.spelled(choice), seconds, trials.figures([*map(trials.megabytes, runs)])])
+    trials.print_table(["Algorithm", "Tuned", "Simulated seconds", "MB"], rows)
+
+
+if __name__ == "__main__":
+    main()
