@@ -1,5 +1,7 @@
 """Users' own modules, with what makes real ones awkward."""
 
+import random
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -145,3 +147,47 @@ def test_a_run_in_which_every_client_raises_says_why(run):
 def test_divergence_names_the_learning_rate(run):
     with pytest.raises(RunError, match=r"learning rate 1e\+06"):
         run(model="mlp", lr=1e6, local_steps=20, **BLOBS)
+
+
+def test_a_factory_that_hands_out_an_existing_module_leaves_it_alone(run):
+    module = tiny()
+    before = module[0].weight.clone()
+    assert bits(run(model=lambda: module, rounds=1, **BLOBS)) == bits(run(model=module, rounds=1, **BLOBS))
+    assert torch.equal(module[0].weight, before)
+
+
+def test_outputs_that_are_already_probabilities_are_noticed(run):
+    with pytest.raises(InputError, match="ends in a Sigmoid"):
+        run(
+            model=lambda: nn.Sequential(nn.Linear(6, 1), nn.Sigmoid()),
+            data=blobs(classes=2),
+            loss="binary-cross-entropy",
+        )
+    result = run(model=lambda: nn.Sequential(tiny(), nn.Softmax(1)), rounds=1, **BLOBS)
+    assert "ends in a Softmax" in result.events("notice")[0]["message"]
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+def test_a_lone_example_survives_a_squeeze_batch_statistics_and_python_randomness(run, norm):
+    class Squeezing(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).squeeze() * (1 + random.random() / 10)
+
+    def network():
+        return Squeezing(norm(6, track_running_stats=False), nn.Linear(6, 1))
+
+    data = {"data": [blobs(33, classes=2), blobs(1, classes=2)], "test": blobs(129, classes=2)}
+    one, other = (run(model=network, rounds=2, loss="binary-cross-entropy", **data) for _ in range(2))
+    assert one.summary["tasks"] == {"accepted": 4}
+    assert bits(one) == bits(other)
+
+
+def test_a_gradient_hook_on_a_large_layer_is_honoured(run):
+    def network():
+        module = nn.Sequential(nn.Linear(6, 20_000), nn.Linear(20_000, 3))
+        module[0].weight.register_hook(torch.zeros_like)
+        return module
+
+    trained = weights(run(model=network, rounds=1, clients=1, lr=1e-4, **BLOBS))
+    torch.manual_seed(0)
+    assert torch.equal(trained["0.weight"], network()[0].weight)

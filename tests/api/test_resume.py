@@ -16,6 +16,8 @@ from covey import InputError, RunError
 from covey.api.session import Session
 from covey.parts import Buffered
 from covey.runs import files
+from covey.runs.folder import RunFolder
+from covey.simulation.agenda import Agenda
 
 OBJECTS = {"model": tiny, **BLOBS}
 ROUGH = {
@@ -162,10 +164,31 @@ def test_a_plan_and_a_freshly_initialised_module_resume(run):
 
 
 def test_a_run_is_never_overwritten_or_shared(run):
-    from covey.runs.folder import RunFolder
-
     folder = run(rounds=1, **OBJECTS).path
     with pytest.raises(InputError, match="already holds a run"):
         run(out=folder, **OBJECTS)
     with RunFolder(folder).locked(), pytest.raises(InputError, match="Another process"):
         resume(folder)
+
+
+def test_an_interrupt_while_the_agenda_is_being_changed_loses_nothing(run, tmp_path, monkeypatch):
+    settings, add, calls = {"algorithm": "fedasync", "fleet": "edge", "rounds": 3, **OBJECTS}, Agenda.add, []
+
+    def interrupted(agenda, entry):
+        calls.append(entry)
+        if len(calls) == 13:  # a block that is being moved to its true time
+            signal.raise_signal(signal.SIGINT)
+        add(agenda, entry)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Agenda, "add", interrupted)
+        run(out=tmp_path / "broken", **settings)
+    assert story(resume(tmp_path / "broken")) == story(run(**settings))
+
+
+def test_a_resume_refuses_another_plan_and_fewer_rounds(run):
+    folder = run(algorithm=covey.Plan(Buffered(3)), rounds=2, **OBJECTS).path
+    with pytest.raises(InputError, match=r"plan\.rules was 0 long"):
+        resume(folder, algorithm=covey.Plan(Buffered(3), rules=[covey.parts.Proximal()]))
+    with pytest.raises(InputError, match="already done 2 rounds"):
+        resume(folder, algorithm=covey.Plan(Buffered(3)), rounds=1)

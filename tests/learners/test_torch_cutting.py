@@ -5,7 +5,7 @@ from torch import nn
 
 from covey.core.learner import Adjustments, Lesson
 from covey.core.local import Local
-from covey.core.slicing import slice_of
+from covey.core.slicing import padded, slice_of
 from covey.learners.torch.operations import count_multiply_adds
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.survey import survey
@@ -197,3 +197,25 @@ def test_a_task_never_allocates_a_full_size_weight(instance):
             Lesson(start, [BATCH], Local(momentum=0.9), 0.1, 0, Adjustments(start))
         )
     assert max(event.self_cpu_memory_usage for event in profile.events()) == 4 * 192 * 150
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        describe_network("resnet8", SHAPE, 4),
+        lambda: nn.Sequential(
+            nn.Flatten(), nn.Linear(192, 12), nn.LayerNorm(12), nn.ReLU(), nn.Linear(12, 4)
+        ),
+        concatenation,
+    ],
+)
+def test_a_padded_slice_computes_what_the_slice_does(network):
+    model, weights = surveyed(network)
+    kept, runner, outputs = some_units(model.schema), model.runner(torch.device("cpu")), []
+    for tensors in (
+        slice_of(model.schema, kept, 1).project_all(weights),
+        padded(model.schema, kept, 1, weights),
+    ):
+        runner.load(tensors)
+        outputs.append(runner.forward(BATCH[0]))
+    torch.testing.assert_close(*outputs, atol=1e-4 if callable(network) else 0.02, rtol=0)

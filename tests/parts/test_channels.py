@@ -125,6 +125,7 @@ def test_a_strided_pointwise_convolution_survives_a_narrow_slice(run):
         ({"width": 0.999}, "drops no channel"),
         ({"width": 25}, "less than or equal to 1"),
         ({"width": "auto"}, "needs a limit"),
+        ({"width": "auto", "memory_mb": 1e4}, "needs a limit"),
         ({"target_seconds": 3}, "width=auto"),
     ],
 )
@@ -132,3 +133,8 @@ def test_the_full_model_is_never_trained_under_a_sub_models_name(run, tmp_path, 
     with pytest.raises(InputError, match=message):
         run(algorithm="asyncdrop", **settings, **BLOBS)
     assert not list(tmp_path.iterdir())
+
+
+def test_latency_does_not_keep_automatic_width_narrow(run):
+    result = run(algorithm="fedrolex", model="mlp", width="auto", target_seconds=0.07, rounds=4, **BLOBS)
+    assert widths(result, 0)[-1] == 1

@@ -54,6 +54,8 @@ def test_a_flag_replaces_its_alternative_from_the_file():
         ({"staleness": "hinge:x"}, "hinge:10:4"),
         ({"lr_schedule": "step"}, "needs milestones"),
         ({"lr_schedule": "cosine", "half_life": 3}, "does not apply"),
+        ({"gamma": 0.5}, "needs milestones"),
+        ({"buffer": 50, "rounds": 2}, "before its buffer fills"),
         ({"flip": True}, "need images"),
         ({"mean": [1, 2]}, "2 values for 6 channels"),
         ({"device": "abacus"}, "device 'abacus' cannot be used"),
@@ -97,3 +99,10 @@ def test_a_recipe_of_the_users_own_has_settings(run):
 def test_every_preset_is_valid(preset):
     values = read_settings(preset)
     assert gather(values, {}).settings.rounds == values["rounds"]
+
+
+@pytest.mark.parametrize("algorithm", ["fedadam", "fedasync", "scaffold"])
+@pytest.mark.parametrize("first", ["fedbuff", "heterofl"])
+def test_another_algorithm_over_a_stored_config_is_that_algorithm(run, first, algorithm):
+    stored = read_settings(run(algorithm=first, rounds=1, deadline=99, **BLOBS).path / "config.toml")
+    assert plan_for(stored, algorithm=algorithm) == plan_for(algorithm=algorithm, deadline=99)

@@ -13,7 +13,6 @@ from covey.data import FederatedData, federate, from_arrays, load
 from covey.data.ready_made import load_ready_made
 from covey.errors import InputError, require, unknown
 from covey.models import MODELS, describe_network
-from covey.parts import Channels, Fitting
 from covey.runs.planning import build_plan, plan_settings, ready_made_path
 from covey.runs.settings import Settings
 from covey.simulation.fleet import Fleet
@@ -67,12 +66,6 @@ def prepare_experiment(request: Request) -> Experiment:
         # A client that gets a slice is one that could not hold the full model's worth of state.
         memory = 0.0 if plan.view.cuts_channels else _DEFAULT_STATE_MEGABYTES
         settings = settings.model_copy(update={"state_memory_mb": memory})
-    if isinstance(plan.view, Channels) and plan.view.width == Fitting():
-        require(
-            any(device.memory < np.inf for device in fleet.devices),
-            "width=auto needs a limit to fit. Set target_seconds or memory_mb, or give the fleet's file a "
-            "memory_megabytes column.",
-        )
     settings, model = _model(settings, request.model, data)
     return Experiment(settings, plan, data, fleet.for_clients(data.name, data.clients), model)
 

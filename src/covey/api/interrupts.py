@@ -26,11 +26,14 @@ class Interrupts:
     def allowed(self) -> Iterator[None]:
         self._open = True
         try:
-            if self._pending:
-                raise KeyboardInterrupt
+            self.check()
             yield
         finally:
             self._open = False
+
+    def check(self) -> None:
+        if self._pending:
+            raise KeyboardInterrupt
 
     def _handle(self, number: int, frame: object) -> None:
         self._pending = True

@@ -13,10 +13,11 @@ from covey.api.session import Session
 from covey.core.batches import prepare
 from covey.core.schema import Role
 from covey.core.server import Server
+from covey.errors import require
 from covey.runs.configuration import to_toml
 from covey.runs.files import write_atomically
 from covey.runs.folder import RunFolder
-from covey.runs.identity import Identity, described
+from covey.runs.identity import Identity, described, outline
 from covey.runs.settings import PYTHON_OBJECT
 from covey.runs.store import ClientStore
 from covey.runs.trees import load_tree, save_tree
@@ -51,15 +52,19 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
         schema, prints = model.schema, (data.fingerprint(), experiment.fleet.fingerprint())
         if folder and resuming and (folder.start.exists() or folder.checkpoint.exists()):
             identity = Identity(**load_tree(folder.start))
-            identity.require_same_inputs(settings, *prints, schema)
+            identity.require_same_inputs(settings, *prints, plan, schema)
             identity.require_same_outputs(probe(model, identity.weights, trial), schema)
         else:
             outputs = probe(model, weights, trial)
-            identity = Identity(settings.flat(), *prints, described(schema), weights, outputs)
+            identity = Identity(settings.flat(), *prints, outline(plan), described(schema), weights, outputs)
 
         blocks = block_size(plan, schema, data.sizes)
         memory = experiment.fleet.memory_bytes(data.clients)
         server = Server(plan, schema, identity.weights, data.sizes, settings.seed, blocks, memory)
+        notices = [*data.notices, *model.notices, *plan.view.notices(schema, plan.local, memory)]
+        saved = load_tree(folder.checkpoint) if folder and folder.checkpoint.exists() else {}
+        done = saved["simulator"]["server"]["rounds"] if saved else 0
+        require(done <= (settings.rounds or done), f"The run has already done {done} rounds. Raise --rounds.")
         frozen = {name: identity.weights[name] for name in schema.names(Role.FROZEN)}
         engine.start(Setup(server.intake, model, frozen, data))
 
@@ -80,7 +85,7 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
         store = ClientStore(folder.clients, schema, (settings.state_memory_mb or 0) * 1e6)
         simulator = Simulator(server, engine, store, experiment.fleet, settings.server_gflops, data.name)
         show = display.show if display else lambda record: None
-        summary = Session(experiment, folder, simulator, engine, store, show, began).run()
+        summary = Session(experiment, folder, simulator, engine, store, show, began, saved).run(notices)
     return Result(folder.path, summary, model.build)
 
 

@@ -15,7 +15,7 @@ from covey.runs.files import write_atomically
 from covey.runs.folder import RunFolder
 from covey.runs.log import EventLog, Record, read_events
 from covey.runs.store import ClientStore
-from covey.runs.trees import load_tree, save_tree
+from covey.runs.trees import save_tree
 from covey.simulation.calibration import calibrate
 from covey.simulation.engines.base import Engine
 from covey.simulation.evaluation import evaluate, exported_weights
@@ -28,7 +28,7 @@ _GUESSED_PARAMETERS_PER_SECOND = 30e6  # until a checkpoint has been timed
 
 
 class Session:
-    """Continues from the folder's checkpoint, or begins if it has none."""
+    """Continues from the `saved` checkpoint, or begins if that is empty."""
 
     def __init__(
         self,
@@ -39,11 +39,11 @@ class Session:
         store: ClientStore,
         show: Callable[[Record], None],
         began: float,
+        saved: dict[str, Any],
     ) -> None:
         self._experiment, self._settings, self._folder = experiment, experiment.settings, folder
         self._simulator, self._engine, self._store, self._show = simulator, engine, store, show
         self._interrupts = Interrupts()
-        saved = load_tree(folder.checkpoint) if folder.checkpoint.exists() else {}
         if saved:
             simulator.restore(saved["simulator"])
         store.restore(saved.get("clients", []))
@@ -57,13 +57,13 @@ class Session:
         self._stages = {stage.name for stage in experiment.plan.stages}
         self._fresh = not saved
 
-    def run(self) -> dict[str, Any]:
-        """Gives the summary."""
+    def run(self, notices: list[str]) -> dict[str, Any]:
+        """Gives the summary. The notices open a new log."""
         try:
             with self._interrupts.caught():
                 self._folder.summary.unlink(missing_ok=True)  # it marks a finished run
                 if self._fresh:
-                    self._record(self._opening())
+                    self._record([self._opening(), *map(self._notice, notices)])
                 try:
                     return self._finish(self._train())
                 except KeyboardInterrupt as interrupt:
@@ -88,8 +88,8 @@ class Session:
                     return "rounds"
                 if time.perf_counter() - self._checkpointed >= self._checkpoint_gap():
                     self._checkpoint()
-                with self._interrupts.allowed():
-                    upcoming = simulator.wait()
+                self._interrupts.check()
+                upcoming = simulator.wait(self._interrupts.allowed)
                 if settings.max_seconds and upcoming > settings.max_seconds:
                     return "max_seconds"
                 self._record(simulator.step())
@@ -100,6 +100,10 @@ class Session:
     def _finish(self, stopped_by: str) -> dict[str, Any]:
         # Before the closing records, so that an extended run rolls them back and logs as a longer one.
         self._checkpoint()
+        if not self._fresh and self._simulator.server.rounds < self._first_round:
+            self._show(
+                self._notice(f"No round was added: {stopped_by} is reached. To train on, raise or unset it.")
+            )
         simulator, server, ledger = self._simulator, self._simulator.server, self._ledger
         self._record(simulator.unfinished())
         if stopped_by == "max_seconds" or ledger.evaluated_round != server.rounds:
@@ -175,10 +179,10 @@ class Session:
     def _notice(self, message: str) -> Record:
         return {"event": "notice", "time": self._simulator.now, "message": message}
 
-    def _opening(self) -> list[Record]:
+    def _opening(self) -> Record:
         data, server = self._experiment.data, self._simulator.server
         counts = data.label_counts(_LISTED_CLIENTS)
-        start = {
+        return {
             "event": "start",
             "format": log.FORMAT,
             "clock": "simulated",
@@ -191,7 +195,6 @@ class Session:
             "classes": data.classes,
             "label_counts": None if counts is None else counts.tolist(),
         }
-        return [start, *map(self._notice, [*data.notices, *server.plan.view.notices(server.schema)])]
 
     def _checkpoint_gap(self) -> float:
         if self._settings.checkpoint_seconds is not None:

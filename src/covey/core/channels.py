@@ -14,6 +14,7 @@ class Member:
     axis: int
     positions: Array
     reads: bool = False  # whether the channels are this weight's inputs
+    pools: bool = False  # whether this is the scale of a norm whose statistics span several units
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,14 +17,15 @@ class Timing(NamedTuple):
     """Seconds that a task took, as the server can observe them."""
 
     compute: float
-    transfer: float  # down and up
+    transfer: float  # down and up, without the latency
+    latency: float = 0.0  # there and back
 
     @property
     def total(self) -> float:
-        return self.compute + self.transfer
+        return self.compute + self.transfer + self.latency
 
     def scaled(self, compute: float, transfer: float) -> "Timing":
-        return Timing(self.compute * compute, self.transfer * transfer)
+        return Timing(self.compute * compute, self.transfer * transfer, self.latency)
 
 
 class Roster:
@@ -36,7 +37,7 @@ class Roster:
         self.last_accepted = np.full(len(self.examples), NO_TASK, np.int64)
         self.trained = np.zeros(len(self.examples), bool)
         self.memory = np.broadcast_to(memory, self.examples.shape)  # each client's budget in bytes
-        self.seconds = np.full((len(self.examples), 2), np.nan, np.float32)
+        self.seconds = np.full((len(self.examples), len(Timing._fields)), np.nan, np.float32)
         self._issued = 0
 
     def next_task(self) -> int:
@@ -53,7 +54,7 @@ class Roster:
 
     def slowness(self, client: int) -> float:
         """The middle of the client's place among the timed ones, from 0 to 1. Ties go by number."""
-        totals = self.seconds[:, 0] + self.seconds[:, 1]
+        totals = self.seconds.sum(1)
         ahead = np.count_nonzero(totals < totals[client]) + np.count_nonzero(
             totals[:client] == totals[client]
         )

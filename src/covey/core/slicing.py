@@ -8,7 +8,7 @@ import numpy as np
 from covey.core.channels import ChannelGroup
 from covey.core.examples import Array
 from covey.core.regions import WHOLE, Grid, Patch, Region
-from covey.core.schema import Schema, Shape
+from covey.core.schema import Schema, Shape, Tensors
 from covey.core.slots.view import Projection
 
 
@@ -57,4 +57,27 @@ def slice_of(schema: Schema, kept: Iterable[tuple[ChannelGroup, Array]], power: 
         if (line[indices] != 1).any():
             trailing = [1] * (len(spec.shape) - axis - 1)
             result.gains[name] = line[indices].astype(spec.working_dtype).reshape(-1, *trailing)
+    return result
+
+
+def padded(schema: Schema, kept: list[tuple[ChannelGroup, Array]], power: float, model: Tensors) -> Tensors:
+    """A full-size model that computes what this slice of it does."""
+    cut = slice_of(schema, kept, power)
+    result = model | {
+        name: cut.region(name).replaced(None, cut.project(name, model[name]), model[name].shape)
+        if model[name].ndim >= 2
+        else np.array(model[name])
+        for name in cut.grids
+    }
+    # Where a norm pools channels, the missing ones repeat the mean of the rest. That leaves the norm's mean
+    # as it is and shrinks its variance by a known share, which its scale makes up for. Over the positions
+    # of an image the mean channel varies a little, so there it is close and not exact.
+    for group, marks in kept:
+        if marks.all() or not any(member.pools for member in group.members):
+            continue
+        for member in (member for member in group.members if not member.reads):
+            lines = np.moveaxis(result[member.tensor], member.axis, 0)
+            lines[member.positions[~marks]] = lines[member.positions[marks]].mean(0)
+            if member.pools:
+                lines[member.positions] *= np.sqrt(marks.mean())
     return result

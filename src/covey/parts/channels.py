@@ -8,9 +8,10 @@ import numpy as np
 
 from covey.core.channels import ChannelGroup
 from covey.core.examples import Array
+from covey.core.local import Local
 from covey.core.messages import InvalidMessage
 from covey.core.schema import Role, Schema, Tensors
-from covey.core.slicing import Slice, slice_of
+from covey.core.slicing import Slice, padded, slice_of
 from covey.core.slots.view import Occasion, Selection, View
 from covey.errors import InputError, require
 from covey.parts.choices import Choice, Random
@@ -63,7 +64,7 @@ class Channels(View):
         named = {name.rpartition(".")[0] for name in self.layers.tensors(schema)}
         return [group for group in schema.channels.groups if named.intersection(group.makers)]
 
-    def notices(self, schema: Schema) -> list[str]:
+    def notices(self, schema: Schema, local: Local, memory: Array) -> list[str]:
         narrowest = self._slice_at(schema, self.width.narrowest)
         layers, (compute, size) = sum(len(group.makers) for group in self.groups(schema)), narrowest.shares
         costs = f"The narrowest has {size:.0%} of the parameters and {compute:.0%} of the work."
@@ -73,6 +74,7 @@ class Channels(View):
         recalibrating = [afresh] if self.recalibrates and schema.names(Role.STATISTIC) else []
         return [
             f"Sub-models cut {layers} layer{'s' * (layers > 1)}. {costs}",
+            *self.width.notices(lambda width: self._slice_at(schema, width), local, memory),
             *_left_whole(schema),
             *recalibrating,
         ]
@@ -109,15 +111,12 @@ class Channels(View):
         return state | counts | self.choice.adapt(self.groups(schema), state, before, after)
 
     def export(self, schema: Schema, state: Tensors, model: Tensors) -> Tensors:
-        """Under a prefix, the widest slice that was trained, padded with zeros to the full shapes."""
+        """Under a prefix, the widest slice that was trained, padded to the full shapes."""
         if not self.choice.nested or not state["merges"]:
             return model
-        widest = slice_of(schema, _by_group(self.groups(schema), state["trained"] > 0), _POWERS[self.rescale])
-        weights = [name for name in widest.grids if model[name].ndim >= 2]
-        return model | {
-            name: widest.region(name).replaced(None, widest.project(name, model[name]), model[name].shape)
-            for name in weights
-        }
+        return padded(
+            schema, _by_group(self.groups(schema), state["trained"] > 0), _POWERS[self.rescale], model
+        )
 
     def observe(self, schema: Schema, state: Tensors) -> dict[str, dict[str, Any]]:
         shares = _by_group(self.groups(schema), state["trained"] / max(state["merges"], 1))

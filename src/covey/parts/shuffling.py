@@ -103,6 +103,9 @@ class SyntheticShuffle(Stage):
                 f" They lie typically {figures['median']:.2f} and at least {figures['nearest']:.2f} times as "
                 "far from a real example as real neighbours do. This is not differential privacy."
             )
+        served = (kept > 0).sum() if self.sharing == "own" else min(kept.sum(), len(clients))
+        if self.train_on == "synthetic" and served < len(clients):
+            notice += f" {len(clients) - served:,.0f} clients have no samples, and train on their real data."
         return Conclusion(gifts, {name: value.item() for name, value in figures.items()}, notice)
 
     def training_examples(self, examples: Examples, kept: Tensors) -> Examples:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from covey.core.examples import Array
 from covey.core.local import Local
 from covey.core.slots.view import Occasion, Projection
 from covey.errors import require
@@ -24,6 +25,9 @@ class Width(ABC):
     @abstractmethod
     def choose(self, occasion: Occasion, slice_at: Callable[[float], Projection]) -> float:
         """The share of channels to keep. `slice_at` gives a slice of any width, to learn its costs."""
+
+    def notices(self, slice_at: Callable[[float], Projection], local: Local, memory: Array) -> list[str]:
+        return []
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,20 @@ class Fitting(Width):
             middle = (low + high + 1) // 2
             low, high = (middle, high) if fits(middle) else (low, middle - 1)
         return low / _STEPS
+
+    def notices(self, slice_at: Callable[[float], Projection], local: Local, memory: Array) -> list[str]:
+        least, most = (training_bytes(slice_at(width), local) for width in (self.narrowest, 1))
+        require(
+            self.seconds or (memory < most).any(),
+            f"width=auto needs a limit that the full model ({most / 1e6:.3g} MB to train) exceeds. Set "
+            "target_seconds or memory_mb, or give the fleet's file a memory_megabytes column.",
+        )
+        notices = ["Each client gets the widest slice that fits it, up to the full model."]
+        if cramped := int((memory < least).sum()):
+            notices.append(
+                f"The narrowest needs {least / 1e6:.3g} MB, over the budget of {cramped:,} clients."
+            )
+        return notices
 
 
 def training_bytes(projection: Projection, local: Local) -> float:

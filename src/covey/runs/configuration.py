@@ -1,6 +1,7 @@
 """Gathers settings from presets, files and flags, and writes them back as TOML."""
 
 import inspect
+import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from covey.core.local import Local
 from covey.data import DATASETS
 from covey.errors import InputError, require, unknown
 from covey.parts.shuffling import DEFAULT_STEPS
+from covey.runs.planning import plan_settings
 from covey.runs.settings import NAMES, PYTHON_OBJECT, Settings, group_of
 from covey.runs.values import checked
 from covey.simulation.fleet_file import FLEETS
@@ -94,13 +96,25 @@ def anchored(values: Values, folder: Path) -> Values:
 
 def overridden(base: Values, overrides: Values) -> Values:
     replaced = {name for group in _ALTERNATIVES if overrides.keys() & group for name in group}
-    if "algorithm" in overrides and overrides["algorithm"] != base.get("algorithm"):
-        replaced |= base.keys() - {*NAMES, "out"}  # the other algorithm's own settings
-        recipe = ALGORITHMS.get(overrides["algorithm"])
-        if recipe and not recipe(Local(), per_round=1).view.cuts_channels:
-            replaced |= {name for name in NAMES if group_of(name) == "Sub-models"}
-        replaced -= set(recipe_options(recipe) if recipe else ())
+    if overrides.keys() & {"schedule", "buffer"}:
+        replaced |= {"schedule", "buffer"} if "schedule" in overrides else {"schedule"}
+    if overrides.keys() & {"lr_schedule", "half_life"} and "milestones" not in overrides:
+        replaced.add("gamma")
+    before, after = (values.get("algorithm", "fedavg") for values in (base, base | overrides))
+    if PYTHON_OBJECT not in (before, after) and named_recipe(before) is not named_recipe(after):
+        replaced |= _left_behind(base, named_recipe(before), named_recipe(after))
     return {key: value for key, value in base.items() if key not in replaced} | overrides
+
+
+def _left_behind(base: Values, old: Recipe, new: Recipe) -> set[str]:
+    """The settings that belong to the old algorithm, or only record its own choices, as a run's do."""
+    cohort = base["per_round"] if isinstance(base.get("per_round"), int) else 10
+    chosen = json.loads(json.dumps(plan_settings(old(Local(), per_round=max(cohort, 1)))))
+    by_recipe = (name for name in chosen if group_of(name) in ("Plan", "Sub-models") and name != "per_round")
+    names = {name for name in by_recipe if base.get(name) == chosen[name]}
+    if not new(Local(), per_round=1).view.cuts_channels:
+        names |= {name for name in NAMES if group_of(name) == "Sub-models"}
+    return names | (recipe_options(old).keys() - recipe_options(new).keys())
 
 
 def named_recipe(name: object) -> Recipe:

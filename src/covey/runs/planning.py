@@ -1,6 +1,7 @@
 """Turns settings into a plan, and reads a plan's choices back as settings."""
 
 import inspect
+import math
 import os
 from dataclasses import fields, replace
 from fractions import Fraction
@@ -65,6 +66,11 @@ def build_plan(settings: Settings, recipe: Recipe, clients: int) -> Plan:
         "schedule": _schedule(settings, plan.schedule),
         "view": _view(settings, plan.view),
     }
+    replies = (settings.rounds or math.inf) * plan.schedule.per_round
+    require(
+        getattr(changes["schedule"], "buffer", 1) <= replies,
+        f"The run ends after {replies} replies, before its buffer fills. Lower buffer, or raise --rounds.",
+    )
     if settings.weighting is not None:
         changes["weighting"] = settings.weighting
     if settings.server_lr is not None:
@@ -187,6 +193,9 @@ def _lr_schedule(settings: Settings) -> LrSchedule:
     kind = settings.lr_schedule or implied
     for other, name in (("step", "milestones"), ("half-life", "half_life")):
         require(kind == other or not given[other], f"{name} does not apply to lr_schedule={kind}. Drop one.")
+    require(
+        kind == "step" or settings.gamma == Milestones.gamma, "gamma needs milestones. Set them, or drop it."
+    )
     if kind == "step":
         return Milestones(settings.milestones, settings.gamma)
     if kind == "half-life":

@@ -29,9 +29,9 @@ class Flight:
     def arrival(self) -> float:
         return self.start + self.download + self.compute + self.upload
 
-    @property
-    def timing(self) -> Timing:
-        return Timing(self.compute, self.download + self.upload)
+    def timing(self, latency: float) -> Timing:
+        """`latency` is there and back, as a real server would measure it with empty messages."""
+        return Timing(self.compute, max(self.download + self.upload - latency, 0), latency)
 
     def note(self, reply: Reply) -> None:
         self.metrics = {"steps": reply.steps, "loss": reply.loss, "accuracy": reply.accuracy}
@@ -50,4 +50,4 @@ class Flight:
 
     def record(self, name: str, status: str, **more: Any) -> dict[str, Any]:
         course = {key: value for key, value in vars(self).items() if key != "metrics"}
-        return {"event": "task", **course, "name": name, "status": status, **self.metrics, **more}
+        return {"event": "task", **course, "name": name, "status": str(status), **self.metrics, **more}

@@ -7,6 +7,7 @@ and moves the block to its true time. Until then workers run it in the backgroun
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from covey.core.client import planned_operations
 from covey.core.events import Dropped, Status, Ticket
 from covey.core.memory import Edits, State
 from covey.core.messages import TRAINING, Task
+from covey.core.roster import Timing
 from covey.core.server import Server
 from covey.errors import RunError
 from covey.simulation.agenda import AT_ONCE, Agenda, Entry, Kind
@@ -67,8 +69,11 @@ class Simulator:
         self._orders: dict[int, Order] = {}
         self._edits: dict[int, Edits] = {}
 
-    def wait(self) -> float:
-        """Blocks until the next event is known, and gives its time. It is safe to interrupt."""
+    def wait(self, idle: Callable[[], AbstractContextManager[None]] = nullcontext) -> float:
+        """Blocks until the next event is known, and gives its time.
+
+        `idle` is open while the engine is awaited, the only moments at which an interrupt leaves all whole.
+        """
         while True:
             entry = self._agenda.first()
             if entry.kind == Kind.WAKE:
@@ -78,7 +83,9 @@ class Simulator:
                 continue
             if entry.kind == Kind.DROPOUT:
                 return max(self.now, entry.time)
-            arrival = self._resolve(entry.task)
+            with idle():
+                trained = self._engine.result(self._orders[entry.task])
+            arrival = self._resolve(trained)
             # Where the round waits for all, the order of arrival is of no consequence. Taking blocks in
             # the order in which they fold means that none has to be held.
             if arrival <= entry.time or self.server.summable:
@@ -185,9 +192,8 @@ class Simulator:
         ]
         return Training(assignments, summed=self.server.summable and len(assignments) > 1)
 
-    def _resolve(self, block: int) -> float:
-        """Waits for the block, and gives the time at which its last reply arrives."""
-        trained: Trained = self._engine.result(self._orders[block])
+    def _resolve(self, trained: Trained) -> float:
+        """The time at which the block's last reply arrives."""
         for task, outcome in trained.outcomes.items():
             if outcome.reply is not None and not self._flights[task].bytes_up:
                 self._time(self.server.tickets[task], outcome)
@@ -213,11 +219,16 @@ class Simulator:
         if trained.tally.totals:
             return [
                 *happened,
-                events.Summed({task: self._flights[task].timing for task in valid}, trained.tally),
+                events.Summed({task: self._timing(task) for task in valid}, trained.tally),
             ]
         return happened + [
-            events.Replied(o.reply, self._flights[task].timing) for task, o in valid.items() if o.reply
+            events.Replied(o.reply, self._timing(task)) for task, o in valid.items() if o.reply
         ]
+
+    def _timing(self, task: int) -> Timing:
+        ticket = self.server.tickets[task]
+        pace = self._fleet.pace(self.server.seed, ticket.client, ticket.turn)
+        return self._flights[task].timing(pace.download(0) + pace.upload(0))
 
     def _settle(self, settled: events.Settled) -> list[Record]:
         ticket, totals = settled.ticket, self.totals

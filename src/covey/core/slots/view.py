@@ -97,8 +97,8 @@ class View(ABC):
         """The first state. Raises InputError if the view cannot work with this model."""
         return {}
 
-    def notices(self, schema: Schema) -> list[str]:
-        """What the user should know before training."""
+    def notices(self, schema: Schema, local: Local, memory: Array) -> list[str]:
+        """What the user should know before training, given each client's budget. May raise InputError."""
         return []
 
     @abstractmethod

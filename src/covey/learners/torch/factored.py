@@ -24,6 +24,7 @@ def large_linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
         for name, layer in module.named_modules()
         if type(layer) is nn.Linear
         and "forward" not in vars(layer)
+        and not (layer.weight._backward_hooks or layer.weight._post_accumulate_grad_hooks)
         and layer.weight.numel() >= _FROM_WEIGHTS
         and layer.weight.itemsize >= 4
     }

@@ -11,31 +11,29 @@ import torch
 @contextmanager
 def isolated() -> Iterator[None]:
     """One thread, as in a worker, because the number of threads changes how sums round."""
-    threads, state = torch.get_num_threads(), torch.get_rng_state()
+    threads, python_state, torch_state = torch.get_num_threads(), random.getstate(), torch.get_rng_state()
+    numpy_state = np.random.get_state()  # noqa: NPY002
     torch.set_num_threads(1)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-        torch.set_rng_state(state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+        torch.set_rng_state(torch_state)
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds every generator that a model's factory might draw from."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     with isolated():
-        random.seed(seed)
-        np.random.seed(seed % 2**32)  # noqa: NPY002
-        torch.default_generator.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)  # noqa: NPY002
+        seed_all(torch.device("cpu"), seed)
+        yield
 
 
-def seed_device(device: torch.device, seed: int) -> None:
+def seed_all(device: torch.device, seed: int) -> None:
+    """Seeds every global generator that a model might draw from."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
     # torch.manual_seed would also visit every accelerator, which costs a millisecond.
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":

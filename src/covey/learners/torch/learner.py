@@ -14,7 +14,7 @@ from covey.core.learner import Generator, Lesson, Samples, Score, Trained
 from covey.core.local import Local
 from covey.core.schema import Role, Schema, Tensors
 from covey.learners.torch.factored import descend, factored, large_linear_layers
-from covey.learners.torch.isolation import isolated, seed_device, seeded
+from covey.learners.torch.isolation import isolated, seed_all, seeded
 from covey.learners.torch.losses import count_correct, mean_loss
 from covey.learners.torch.runner import Feeding, Runner
 from covey.learners.torch.source import ModelSource
@@ -40,6 +40,7 @@ class TorchModel:
     schema: Schema
     feeding: Feeding
     blank: Array  # a batch of zeros, shaped and typed like the data
+    notices: tuple[str, ...] = ()
 
     def build(self) -> nn.Module:
         return materialised(self.source.build(), self.source.seed, self.feeding, self.blank)
@@ -118,15 +119,15 @@ class TorchLearner:
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score:
         runner, score = self._begin(weights, 0, training=False), Score()
         for x, y in batches:
-            outputs, targets = runner.forward(x), runner.targets(y)
+            outputs, targets = self._outputs(x), runner.targets(y)
             loss = float(mean_loss(local.loss, outputs, targets))
             score += Score(len(y), loss * len(y), float(count_correct(outputs, targets)))
         return score
 
     @torch.no_grad()
     def predict(self, weights: Tensors, batches: Iterable[Batch]) -> Array:
-        runner = self._begin(weights, 0, training=False)
-        return to_array(torch.cat([runner.forward(x).cpu().double() for x, _ in batches]))
+        self._begin(weights, 0, training=False)
+        return to_array(torch.cat([self._outputs(x).cpu().double() for x, _ in batches]))
 
     @torch.no_grad()
     def statistics(self, weights: Tensors, batch: Array) -> Tensors:
@@ -147,10 +148,12 @@ class TorchLearner:
 
     def _forward(self, x: Array, y: Array, local: Local) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The loss, outputs and targets of a training pass."""
-        runner = self._runner
-        outputs = runner.forward_alone(x) if len(x) == 1 and self._schema.needs_pairs else runner.forward(x)
-        targets = runner.targets(y)
+        outputs, targets = self._outputs(x), self._runner.targets(y)
         return mean_loss(local.loss, outputs, targets), outputs, targets
+
+    def _outputs(self, x: Array) -> torch.Tensor:
+        alone = len(x) == 1 and self._schema.needs_pairs
+        return self._runner.forward_alone(x) if alone else self._runner.forward(x)
 
     def _begin(self, weights: Tensors, seed: int, training: bool) -> Runner:
         runner = self._runner
@@ -162,5 +165,5 @@ class TorchLearner:
         for parameter in self._parameters.values():
             parameter.grad = None  # a task that raised may have left one
         runner.module.train(training)
-        seed_device(runner.device, seed)
+        seed_all(runner.device, seed)
         return runner

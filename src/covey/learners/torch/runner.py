@@ -90,18 +90,19 @@ class Runner:
 
     def forward(self, x: Array) -> torch.Tensor:
         outputs: torch.Tensor = self.module(self.inputs(x))
-        return outputs
+        # A closing squeeze() also removes a batch axis of one.
+        return outputs.unsqueeze(0) if len(x) == 1 and outputs.shape[:1] != (1,) else outputs
 
     def targets(self, y: Array) -> torch.Tensor:
         return to_tensor(y).to(self.device)
 
     def forward_alone(self, x: Array) -> torch.Tensor:
-        """A training pass on one example, which has no batch statistics, so running ones stand in."""
+        """For one example in a model that needs pairs. Running statistics stand in where there are any."""
         paused = [m for m in self.module.modules() if isinstance(m, _BatchNorm) and m.training]
         for layer in paused:
             layer.training = False
         try:
-            return self.forward(x)
+            return self.forward(x.repeat(2, 0))[:1]
         finally:
             for layer in paused:
                 layer.training = True

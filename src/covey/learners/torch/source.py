@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -50,6 +50,14 @@ class ModelSource:
             f"The model's factory returned {type(module).__name__}; it must return a torch.nn.Module.",
         )
         return module
+
+    def unshared(self) -> "ModelSource":
+        """If the factory hands out layers that exist already, as `lambda: net` does, a source of copies."""
+        if isinstance(self.model, Network | nn.Module):
+            return self
+        first, second = self.build(), self.build()
+        shared = {id(p) for p in first.parameters()} & {id(p) for p in second.parameters()}
+        return replace(self, model=first) if shared else self
 
     def _arguments(self, factory: Callable[..., nn.Module]) -> dict[str, Any]:
         offered = {"input_shape": self.input_shape, "num_classes": self.outputs}

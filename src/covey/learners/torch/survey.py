@@ -31,9 +31,11 @@ def survey(
     """The model and its starting weights. `batch` is at least two real examples, as they are stored."""
     x, y, loss = prepare(batch[0], local), batch[1], local.loss
     example, classes = TensorSpec(x.shape[1:], batch[0].dtype), 0 if y.dtype.kind == "f" else source.outputs
+    source = source.unshared()
     with seeded(source.seed), torch.enable_grad():
         runner, weights, outputs = _first_pass(source, x)
         _check_outputs(outputs, y, source.outputs, loss)
+        notices = _squashed_outputs(outputs) if classes else ()
         require(outputs.requires_grad, "The model has nothing to train: no parameter requires a gradient.")
         try:
             mean_loss(loss, outputs, runner.targets(y)).backward()
@@ -48,7 +50,9 @@ def survey(
             "--batch-size, or use group normalisation.",
         )
         schema = with_costs(schema, runner, x)
-        model = TorchModel(source, schema, _fastest_feeding(runner, weights, x), np.zeros_like(x[:2]))
+        model = TorchModel(
+            source, schema, _fastest_feeding(runner, weights, x), np.zeros_like(x[:2]), notices
+        )
         return _cuttable(model, weights, x) if channels else model, weights
 
 
@@ -135,6 +139,17 @@ def _check_outputs(outputs: object, y: Array, width: int, loss: Loss) -> None:
         f"The model does not fit the data: it returns shape {shape} for {count} examples, and the data has "
         f"{wanted}. Give its last layer {width} outputs.",
     )
+
+
+def _squashed_outputs(outputs: torch.Tensor) -> tuple[str, ...]:
+    node = outputs.grad_fn
+    while node and node.name().startswith(("View", "Squeeze", "Unsqueeze", "Reshape")):
+        node = node.next_functions[0][0]
+    function = next((name for name in ("Sigmoid", "Softmax") if node and node.name().startswith(name)), None)
+    advice = f"The model ends in a {function}, which the loss applies too. Remove it, and return logits."
+    # One output between 0 and 1 would always be read as the second class.
+    require(not function or outputs.numel() > len(outputs), advice)
+    return (advice,) if function else ()
 
 
 def _specs(runner: Runner, before: Tensors) -> dict[str, TensorSpec]:

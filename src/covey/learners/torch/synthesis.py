@@ -15,7 +15,7 @@ from covey.core.learner import (
 from covey.core.local import Local
 from covey.core.rates import Cosine
 from covey.learners.torch.generators import Autoencoder, Diffusion
-from covey.learners.torch.isolation import seed_device
+from covey.learners.torch.isolation import seed_all
 from covey.learners.torch.operations import count_multiply_adds
 from covey.learners.torch.stepping import Stepper
 from covey.learners.torch.tensors import to_array
@@ -28,7 +28,7 @@ _LOCAL = Local(optimizer="adam", lr=3e-3)
 def synthesize(
     generator: Generator, examples: Examples, labels: Array, seed: int, device: torch.device
 ) -> Samples:
-    seed_device(device, seed)
+    seed_all(device, seed)
     real, real_labels = examples.take()
     bounded = real.dtype == np.uint8
     offset, scale = (0.0, 255.0) if bounded else (real.mean(0, np.float64), real.std(0, np.float64))

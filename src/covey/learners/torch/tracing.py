@@ -119,14 +119,14 @@ def _traced(touches: list[_Touch], schema: Schema, order: dict[str, int]) -> Tra
         (member.tensor, member.axis): member
         for touch in touches
         for member in _members(
-            replace(touch, positions=touch.positions[units].reshape(len(units), -1)), schema
+            replace(touch, positions=touch.positions[units].reshape(len(units), -1)), schema, whole_norms
         )
     }
     ordered = sorted({touch.name for touch in makers}, key=lambda name: order.get(name, -1))
     return Traced(ChannelGroup(tuple(ordered), tuple(members.values())), whole_norms)
 
 
-def _members(touch: _Touch, schema: Schema) -> list[Member]:
+def _members(touch: _Touch, schema: Schema, whole_norms: frozenset[str]) -> list[Member]:
     layer, members = touch.layer, []
     own = dict(layer.named_parameters()) | dict(layer.named_buffers())
     if isinstance(layer, _MAKERS) and not own.keys() <= {"weight", "bias"}:
@@ -141,7 +141,8 @@ def _members(touch: _Touch, schema: Schema) -> list[Member]:
         axis = 0 if _is_depthwise(layer) else axis
         # A grouped convolution's second axis counts channels within a group.
         positions = np.array([np.unique(row % tensor.shape[axis]) for row in touch.positions])
-        members.append(Member(name, axis, positions, touch.reads))
+        pools = isinstance(layer, nn.GroupNorm | nn.LayerNorm) and touch.name not in whole_norms
+        members.append(Member(name, axis, positions, touch.reads, pools and attribute == "weight"))
     return members
 
 
