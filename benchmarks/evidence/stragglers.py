@@ -17,6 +17,10 @@ BASE = {
     "max_seconds": 100,
 }
 ALGORITHMS = ("fedavg", "fedasync", "fedbuff", "asyncdrop", "hetero-asyncdrop")
+METHODS = {name: {"algorithm": name} for name in ALGORITHMS} | {
+    "asyncdrop, width=0.5": {"algorithm": "asyncdrop", "width": 0.5},
+    "asyncdrop, width=auto in 0.3 s": {"algorithm": "asyncdrop", "width": "auto", "target_seconds": 0.3},
+}
 RATES = (0.15, 0.05)
 # One further choice each, of how far a reply moves the model.
 STEPS = {
@@ -28,8 +32,8 @@ MIXING = [{"alpha": 0.15}, {"alpha": 0.5}]
 
 def main() -> None:
     arguments, rows = trials.parser(__doc__, "stragglers").parse_args(), []
-    for name in ALGORITHMS:
-        folder, base = arguments.out / name, BASE | {"algorithm": name}
+    for name, method in METHODS.items():
+        folder, base = arguments.out / name, BASE | method
         grid = [{"lr": lr} | step for step in STEPS.get(name, MIXING) for lr in RATES]
         choice = trials.tune(folder, arguments.engine, base, grid, "simulated_seconds", "max_seconds")
         runs = trials.over_seeds(folder, arguments.engine, base | choice)
