@@ -26,18 +26,20 @@ class NumpyLearner:
     def train(self, lesson):
         local, adjust = lesson.local, lesson.adjustments
         weights, velocity, losses = dict(lesson.weights), dict(lesson.optimizer_state.get("momentum", {})), []
-        sums = dict.fromkeys(adjust.sum_gradients, 0)
+        sums = dict.fromkeys(weights if adjust.importance else adjust.sum_gradients, 0)
         for x, y in lesson.batches:
             loss, gradients = self.loss_and_gradient(weights, x, y)
             losses.append(loss)
             sums = {name: total + gradients[name] for name, total in sums.items()}
             for name, gradient in gradients.items():
                 gradient = gradient + adjust.shift.get(name, 0) + local.weight_decay * weights[name]
-                gradient = gradient + adjust.pull * (weights[name] - adjust.anchor[name])
+                gradient = gradient + adjust.pull * (weights[name] - adjust.anchor.get(name, 0))
                 velocity[name] = adjust.momentum.get(name, local.momentum) * velocity.get(name, 0) + gradient
                 weights[name] = weights[name] - lesson.lr * (velocity[name] + adjust.step_shift.get(name, 0))
+                weights[name] = weights[name] * adjust.masks.get(name, 1)
+        squares = {name: total**2 for name, total in sums.items() if adjust.importance}
         kept = {"momentum": velocity} if lesson.return_state else {}
-        return Trained(weights, np.array(losses), np.full(len(losses), np.nan), kept, sums)
+        return Trained(weights, np.array(losses), np.full(len(losses), np.nan), kept, sums, squares)
 
     def gradient(self, lesson):
         x, y = map(np.concatenate, zip(*lesson.batches, strict=True))

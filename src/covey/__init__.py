@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from covey.api.result import Result
     from covey.core.local import Local
     from covey.core.plan import Plan
+    from covey.runs.compact import load_compact
 
 __all__ = [
     "CoveyError",
@@ -20,6 +21,7 @@ __all__ = [
     "Result",
     "RunError",
     "algorithms",
+    "load_compact",
     "parts",
     "resume",
     "run",
@@ -32,6 +34,7 @@ _HOMES = {
     "Result": "api.result",
     "Local": "core.local",
     "Plan": "core.plan",
+    "load_compact": "runs.compact",
 }
 
 

@@ -12,6 +12,7 @@ from covey.core.learner import Generator
 from covey.core.local import Local
 from covey.core.messages import InvalidMessage
 from covey.core.schema import Schema, TensorSpec
+from covey.core.slots.stage import Call, Gathering
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.survey import survey
 from covey.parts import SyntheticShuffle
@@ -66,9 +67,11 @@ def test_no_real_example_or_near_copy_is_sent_and_the_pool_is_dealt_whole():
         brought = Examples(
             np.concatenate([real[0], real[0] + 1e-3, x + 50]), np.concatenate([real[1], real[1], y])
         )
-        sent.append(stage.contribute(ClientData(Examples(*real), None, brought), None, 0).sent)
+        sent.append(
+            stage.contribute(Call(None, None, ClientData(Examples(*real), None, brought), None, 0, {})).sent
+        )
         assert pairs(sent[-1]["x"], sent[-1]["y"]) == pairs(x + 50, y)
-    conclusion = stage.conclude(sent, [0, 1, 2, 5], np.random.default_rng(0))
+    conclusion = stage.conclude(Gathering(None, sent, [0, 1, 2, 5], np.random.default_rng(0), {}, {}))
     dealt, pooled = (
         sum((pairs(s["x"], s["y"]) for s in sets), Counter()) for sets in (conclusion.gifts.values(), sent)
     )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from covey.algorithms.asynchronous import fedasync, fedbuff
 from covey.algorithms.averaging import fedadagrad, fedadam, fedavg, fedavgm, fedprox, fedyogi
 from covey.algorithms.drift import feddyn, fednova, fedpvr, scaffold
+from covey.algorithms.pruning import prunefl, static_prune
 from covey.algorithms.submodels import asyncdrop, fedrolex, hetero_asyncdrop, heterofl
 from covey.core.plan import Plan
 
@@ -30,6 +31,8 @@ _RECIPES: tuple[Recipe, ...] = (
     hetero_asyncdrop,
     heterofl,
     fedrolex,
+    prunefl,
+    static_prune,
 )
 ALGORITHMS: Mapping[str, Recipe] = {recipe.__name__.replace("_", "-"): recipe for recipe in _RECIPES}
 
@@ -49,5 +52,7 @@ __all__ = [
     "fedyogi",
     "hetero_asyncdrop",
     "heterofl",
+    "prunefl",
     "scaffold",
+    "static_prune",
 ]

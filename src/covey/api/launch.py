@@ -10,6 +10,7 @@ from covey.api.progress import Display
 from covey.api.request import Request
 from covey.api.result import Result
 from covey.api.session import Session
+from covey.core.aids import Aids
 from covey.core.batches import prepare
 from covey.core.schema import Role
 from covey.core.server import Server
@@ -17,11 +18,12 @@ from covey.errors import require
 from covey.runs.configuration import to_toml
 from covey.runs.files import write_atomically
 from covey.runs.folder import RunFolder
-from covey.runs.identity import Identity, described, outline
+from covey.runs.identity import Identity, described, original_weights, outline
 from covey.runs.settings import PYTHON_OBJECT
 from covey.runs.store import ClientStore
 from covey.runs.trees import load_tree, save_tree
 from covey.simulation.blocks import block_size
+from covey.simulation.costs import typical_costs
 from covey.simulation.engines.base import Engine
 from covey.simulation.engines.inline import InlineEngine
 from covey.simulation.engines.processes import ProcessEngine
@@ -46,8 +48,11 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
 
         check_devices(settings.device)
         batch = experiment.trial_batch()
-        source = ModelSource(experiment.model, data.input_shape, data.outputs, settings.seed)
-        model, weights = survey(source, batch, plan.local, plan.view.cuts_channels)
+        fresh = bool(settings.mask_from) and settings.restart == "fresh"
+        source = ModelSource(experiment.model, data.input_shape, data.outputs, settings.seed + fresh)
+        model, weights = survey(source, batch, plan.local, plan.view.cuts_channels, plan.view.prunes)
+        if settings.mask_from and not fresh:
+            weights = original_weights(RunFolder.existing(Path(settings.mask_from)), model.schema)
         trial = prepare(batch[0], plan.local)
         schema, prints = model.schema, (data.fingerprint(), experiment.fleet.fingerprint())
         if folder and resuming and (folder.start.exists() or folder.checkpoint.exists()):
@@ -60,7 +65,9 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
 
         blocks = block_size(plan, schema, data.sizes)
         memory = experiment.fleet.memory_bytes(data.clients)
-        server = Server(plan, schema, identity.weights, data.sizes, settings.seed, blocks, memory)
+        flow = model.flow if model.feeding.input_dtype.is_floating_point else None
+        aids = Aids(typical_costs(plan, schema, experiment.fleet, data.sizes), flow)
+        server = Server(plan, schema, identity.weights, data.sizes, settings.seed, blocks, memory, aids)
         notices = [*data.notices, *model.notices, *plan.view.notices(schema, plan.local, memory)]
         saved = load_tree(folder.checkpoint) if folder and folder.checkpoint.exists() else {}
         done = saved["simulator"]["server"]["rounds"] if saved else 0

@@ -15,6 +15,7 @@ from covey.runs.settings import NAMES, PYTHON_OBJECT, Settings, group_of
 _ADDED_TO_PLANS = [
     "normalize",
     "drift_diversity",
+    "mask_from",
     *(n for n in NAMES if group_of(n) == "Synthetic shuffling"),
 ]
 _OBJECTS = ("algorithm", "model", "data")

@@ -112,6 +112,8 @@ class Session:
             weights = exported_weights(self._engine, server, self._experiment.data)
             calibration = self._calibration(weights)
         self._folder.write_model(weights)
+        if compact := server.plan.view.compact(server.schema, server.state.view, weights):
+            save_tree(self._folder.compact, compact)
         ledger.wall_seconds = time.perf_counter() - self._began
         summary = {
             **ledger.summary(),

@@ -5,6 +5,7 @@ from typing import Any
 from covey.core.events import Ticket
 from covey.core.intake import Intake
 from covey.core.messages import Reply
+from covey.core.roster import Timing
 from covey.core.slots.view import Selection
 from covey.core.tally import Tally, Update
 
@@ -20,6 +21,7 @@ class Buffer:
         self._intake = intake
         self.tasks: list[int] = []
         self.selections: list[Selection] = []
+        self.timings: list[Timing] = []
         self.tally = Tally()
         self.held: dict[int, Tally | tuple[Ticket, Reply]] = {}
 
@@ -44,6 +46,7 @@ class Buffer:
         return {
             "tasks": self.tasks,
             "selections": self.selections,
+            "timings": self.timings,
             "tally": self.tally.snapshot(),
             "held": held,
         }
@@ -51,6 +54,7 @@ class Buffer:
     def restore(self, saved: dict[str, Any]) -> None:
         self.tasks, self.tally = list(saved["tasks"]), Tally.restore(saved["tally"])
         self.selections = list(saved["selections"])
+        self.timings = [Timing(*timing) for timing in saved["timings"]]
         self.held = {
             held["task"]: Tally.restore(held["tally"])
             if "tally" in held

@@ -12,14 +12,16 @@ import numpy as np
 from covey.core import messages, seeds
 from covey.core.batches import batch_sizes, plain_batches, training_batches
 from covey.core.examples import ClientData, Examples
+from covey.core.expansion import trainer_for
 from covey.core.learner import FORWARD_OPERATIONS, TRAINING_OPERATIONS, Adjustments, Learner, Lesson
 from covey.core.memory import Edits, State, kept_optimizer, optimizer_edits, whole
-from covey.core.messages import Fields, Reply, Task
+from covey.core.messages import Fields, InvalidMessage, Reply, Task
 from covey.core.packing import RAW, from_plain, pack, plain, present, unpack
 from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
 from covey.core.slots.rule import Briefing, Debriefing, Reduction
-from covey.core.slots.view import Projection
+from covey.core.slots.stage import Call
+from covey.core.slots.view import VERSION, Projection, Selection
 from covey.core.training import train
 
 
@@ -35,7 +37,9 @@ def perform(
     """`state` is the client's as of `task.last_accepted`."""
     if task.stage != messages.TRAINING:
         stage = plan.stages[task.stage]
-        done = stage.contribute(data, learner, task.seed)
+        done = stage.contribute(
+            Call(schema, plan.local, data, learner, task.seed, from_plain(task.fields, stage.name))
+        )
         fields = {stage.name: plain(done.sent)}
         reply = Reply(task.id, len(data.train), done.steps, done.operations, done.loss, math.nan, fields)
         return Finished(reply, {stage.name: whole(done.kept)} if done.kept else {})
@@ -54,9 +58,9 @@ class _Training:
     def __init__(self, plan: Plan, schema: Schema, task: Task, state: State) -> None:
         self._plan, self._schema, self._task, self._state = plan, schema, task, state
         self._sides = plan.side_data(schema)
-        self._projection = plan.view.projection(schema, from_plain(task.fields, messages.SELECTION))
-        self._start = unpack(plan.downlink, self._projection, task.fields, messages.WEIGHTS, schema.trainable)
         self._edits: Edits = {}
+        self._projection = plan.view.projection(schema, self._selection())
+        self._start = unpack(plan.downlink, self._projection, task.fields, messages.WEIGHTS, schema.trainable)
 
     def run(self, learner: Learner, data: ClientData) -> Finished:
         plan, schema, task, local, start = self._plan, self._schema, self._task, self._plan.local, self._start
@@ -79,13 +83,19 @@ class _Training:
             optimizer_state=kept_optimizer(self._state, self._projection),
             return_state=local.keep_optimizer,
         )
+        trainer = trainer_for(learner, self._projection)
         passes, start_gradient = TRAINING_OPERATIONS * sum(sizes), {}
         if adjustments.start_gradient:
             passes += TRAINING_OPERATIONS * len(examples)
             batches = plain_batches(examples, local.batch_size, local)
-            start_gradient = learner.gradient(replace(lesson, batches=batches))
-        snapshot = train(learner, lesson, len(sizes), len(epoch), data.held_out or data.train)
+            start_gradient = trainer.gradient(replace(lesson, batches=batches))
+        snapshot = train(trainer, lesson, len(sizes), len(epoch), data.held_out or data.train)
         passes += FORWARD_OPERATIONS * snapshot.validated
+        probing = (
+            FORWARD_OPERATIONS * sum(sizes) * self._projection.importance_multiply_adds
+            if adjustments.importance
+            else 0
+        )
         trained, sizes = snapshot.trained, sizes[: len(snapshot.trained.losses)]
 
         self._edits |= optimizer_edits(trained.optimizer_state, self._projection)
@@ -94,7 +104,10 @@ class _Training:
             for name, old in start.items()
         }
         fields = self._encode(
-            briefings, Debriefing(change, len(sizes), trained.gradient_sums, start_gradient)
+            briefings,
+            Debriefing(
+                change, len(sizes), trained.gradient_sums, start_gradient, sum(sizes), trained.importance
+            ),
         )
         fields[messages.BUFFERS] = pack(
             RAW, schema, {name: np.array(trained.weights[name]) for name in buffers}
@@ -106,12 +119,25 @@ class _Training:
             task=task.id,
             examples=len(data.train),
             steps=len(sizes),
-            operations=passes * self._projection.multiply_adds,
+            operations=passes * self._projection.multiply_adds + probing,
             loss=float(np.average(trained.losses, weights=sizes)),
             accuracy=float(trained.correct.sum() / sum(sizes)),
             fields=present(fields),
         )
         return Finished(reply, self._edits)
+
+    def _selection(self) -> Selection:
+        sent, kept = (
+            from_plain(self._task.fields, messages.SELECTION),
+            self._state.get(messages.SELECTION, {}),
+        )
+        if sent.keys() == {VERSION}:
+            if kept.get(VERSION) != sent[VERSION]:
+                raise InvalidMessage("the task's values are for a mask that this client does not have")
+            return kept
+        if VERSION in sent:
+            self._edits[messages.SELECTION] = whole(sent)
+        return sent
 
     def _examples(self, examples: Examples) -> Examples:
         for stage in self._plan.stages:
@@ -129,7 +155,11 @@ class _Training:
             memory = self._projection.project_all(self._state.get(rule, {})) or {
                 name: np.zeros_like(self._start[name]) for name in side.tensors
             }
-        return Briefing(self._schema, self._plan.local, self._task.lr, self._start, received, memory)
+        elif side and side.full:
+            memory = self._state.get(rule, {})
+        return Briefing(
+            self._schema, self._plan.local, self._task.round, self._task.lr, self._start, received, memory
+        )
 
     def _encode(self, briefings: list[Briefing], debriefing: Debriefing) -> Fields:
         codec, projection = self._plan.uplink, self._projection
@@ -142,7 +172,10 @@ class _Training:
             side = self._sides.get(rule.name)
             if side and not side.is_change:
                 fields |= packed(rule.name, rule.report(briefing, debriefing))
-            if side and briefing.memory:
+            if side and side.full:
+                if changed := rule.remember(briefing, debriefing):
+                    self._edits[rule.name] = whole(changed)
+            elif side and briefing.memory:
                 # By what the server will decode, or the two ends would drift apart.
                 field = messages.CHANGE if side.is_change else rule.name
                 sent = unpack(codec, projection, fields, field, tuple(fields[field]))

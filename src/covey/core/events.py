@@ -26,6 +26,7 @@ class Ticket:
     selection: Selection
     first: bool = False  # whether the client has yet to complete a training task
     stage: int = TRAINING
+    holds: bool = False  # whether the client has this standing selection already
 
 
 class Status(StrEnum):
@@ -94,7 +95,11 @@ class Stepped:
     tasks: tuple[int, ...]
     values: int  # that it worked through
     observations: dict[str, dict[str, float]]  # by part
-    notice: str = ""
+
+
+@dataclass(frozen=True)
+class Notice:
+    message: str
 
 
 @dataclass(frozen=True)
@@ -119,4 +124,4 @@ class Halt:
     reason: str
 
 
-Action = Dispatch | Settled | Stepped | RoundEnded | Wake | Starved | Halt
+Action = Dispatch | Settled | Stepped | Notice | RoundEnded | Wake | Starved | Halt

@@ -15,7 +15,8 @@ from covey.core.regions import Patches
 from covey.core.schema import Role, Schema, Tensors
 from covey.core.slots.codec import Codec
 from covey.core.slots.merge import Models
-from covey.core.slots.rule import Reduction
+from covey.core.slots.rule import Reduction, SideData
+from covey.core.slots.view import Projection
 from covey.core.tally import Sum, Tally, Update
 
 
@@ -70,9 +71,20 @@ class Intake:
             raise InvalidMessage(f"it has the unknown field {min(unknown)!r}")
         projection = plan.view.projection(schema, ticket.selection)
 
-        def read(codec: Codec, field: str, names: tuple[str, ...]) -> Patches:
+        def read(
+            codec: Codec, field: str, names: tuple[str, ...], projection: Projection = projection
+        ) -> Patches:
             tensors = unpack(codec, projection, reply.fields, field, names)
             return projection.lift_all(require_finite(field, tensors))
+
+        def read_side(rule: str, side: SideData) -> Patches:
+            if side.is_change:
+                return {name: change[name] for name in side.tensors}
+            if side.full:
+                return (
+                    read(plan.uplink, rule, side.tensors, Projection(schema)) if rule in reply.fields else {}
+                )
+            return read(plan.uplink, rule, side.tensors)
 
         change = read(plan.uplink, messages.CHANGE, schema.trainable)
         return Update(
@@ -81,10 +93,5 @@ class Intake:
             staleness=staleness,
             change=change,
             buffers=read(RAW, messages.BUFFERS, schema.buffers),
-            side={
-                rule: {name: change[name] for name in side.tensors}
-                if side.is_change
-                else read(plan.uplink, rule, side.tensors)
-                for rule, side in sides.items()
-            },
+            side={rule: read_side(rule, side) for rule, side in sides.items()},
         )

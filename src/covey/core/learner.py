@@ -12,6 +12,7 @@ from covey.core.examples import Array, Examples
 from covey.core.local import Local
 from covey.core.schema import Tensors
 
+Squaring = Literal["task", "step"]
 OptimizerState = dict[str, Tensors]  # by slot, such as "momentum", then by tensor name
 
 # For each multiply-add of the forward pass.
@@ -33,6 +34,10 @@ class Adjustments:
     momentum: dict[str, float] = field(default_factory=dict)  # in place of the plan's
     sum_gradients: set[str] = field(default_factory=set)  # of the loss alone, over the steps
     start_gradient: set[str] = field(default_factory=set)  # on all examples, before the first step
+    importance: Squaring | None = None  # squared gradients of all weights, pruned ones too
+    masks: Tensors = field(default_factory=dict)  # weights outside them are zero, and stay so
+    # The flat indices of active weights. Such a tensor comes as their values, as do its moments and shifts.
+    sparse: Tensors = field(default_factory=dict)
 
     def add_shift(self, shift: Tensors, after_optimizer: bool = False) -> None:
         total = self.step_shift if after_optimizer else self.shift
@@ -63,6 +68,7 @@ class Trained:
     correct: Array  # each batch's count, NaN without classes
     optimizer_state: OptimizerState = field(default_factory=dict)
     gradient_sums: Tensors = field(default_factory=dict)
+    importance: Tensors = field(default_factory=dict)  # in the full model's coordinates
 
 
 @dataclass(frozen=True)
@@ -101,9 +107,7 @@ class Samples:
     operations: float
 
 
-class Learner(Protocol):
-    """Holds a model's code and its frozen tensors. Results never depend on earlier calls."""
-
+class Trainer(Protocol):
     def train(self, lesson: Lesson) -> Trained: ...
 
     def gradient(self, lesson: Lesson) -> Tensors:
@@ -111,6 +115,10 @@ class Learner(Protocol):
         ...
 
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score: ...
+
+
+class Learner(Trainer, Protocol):
+    """Holds a model's code and its frozen tensors. Results never depend on earlier calls."""
 
     def predict(self, weights: Tensors, batches: Iterable[Batch]) -> Array: ...
 

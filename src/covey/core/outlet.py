@@ -9,6 +9,7 @@ from covey.core.packing import RAW, pack, plain, present
 from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
 from covey.core.slots.codec import Codec
+from covey.core.slots.view import VERSION
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,14 @@ class Outlet:
 
     def task(self, ticket: Ticket, published: Published, gifts: Fields) -> Task:
         """`gifts` is what stages left for this client."""
-        if ticket.selection:
+        if ticket.selection and VERSION not in ticket.selection:
             fields = self._fields(ticket, published)
         else:
             if self._shared is None or self._shared[0] != ticket.version:
                 self._shared = (ticket.version, self._fields(ticket, published))
             fields = self._shared[1]
+        selection = {VERSION: ticket.selection[VERSION]} if ticket.holds else ticket.selection
+        fields = present({messages.SELECTION: plain(selection)}) | fields
         if self.frozen and ticket.first:
             fields = fields | {messages.FROZEN: plain(self.frozen)}
         seed = seeds.derive(self.seed, "task", ticket.client, ticket.turn)
@@ -50,8 +53,7 @@ class Outlet:
             tensors = projection.project_all({tensor: source[tensor] for tensor in names})
             return {name: pack(codec, schema, tensors, seeds.derive(self.seed, name, ticket.version))}
 
-        fields = {messages.SELECTION: plain(ticket.selection)}
-        fields |= write(plan.downlink, messages.WEIGHTS, published.model, schema.trainable)
+        fields = write(plan.downlink, messages.WEIGHTS, published.model, schema.trainable)
         fields |= write(RAW, messages.BUFFERS, published.model, schema.buffers)
         for rule, state in published.rules.items():
             fields |= write(plan.downlink, rule, state, tuple(state))

@@ -9,7 +9,7 @@ from covey.core.examples import Array
 from covey.core.messages import NO_TASK
 from covey.errors import require
 
-_COLUMNS = ("turns", "last_accepted", "trained", "seconds")
+_COLUMNS = ("turns", "last_accepted", "trained", "seconds", "holding")
 _NEWEST_WEIGHT = 0.5
 
 
@@ -37,6 +37,7 @@ class Roster:
         self.last_accepted = np.full(len(self.examples), NO_TASK, np.int64)
         self.trained = np.zeros(len(self.examples), bool)
         self.memory = np.broadcast_to(memory, self.examples.shape)  # each client's budget in bytes
+        self.holding = np.full(len(self.examples), -1, np.int64)  # the version of a standing selection
         self.seconds = np.full((len(self.examples), len(Timing._fields)), np.nan, np.float32)
         self._issued = 0
 

@@ -37,6 +37,7 @@ class TensorSpec:
     # For one example, in the layer whose weight this is.
     multiply_adds: float = 0.0
     outputs: float = 0.0
+    sparse_kernel: bool = False  # whether that layer can run on active weights alone
 
     @property
     def size(self) -> int:

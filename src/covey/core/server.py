@@ -15,9 +15,11 @@ Invariants:
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from covey.core import seeds
+from covey.core.aids import Aids
 from covey.core.buffer import Buffer
 from covey.core.events import (
     Action,
@@ -25,6 +27,7 @@ from covey.core.events import (
     Dropped,
     Event,
     Halt,
+    Notice,
     Replied,
     RoundEnded,
     Settled,
@@ -46,7 +49,7 @@ from covey.core.prelude import Prelude
 from covey.core.roster import Roster, Timing
 from covey.core.schema import Role, Schema, Tensors
 from covey.core.slots.merge import Models
-from covey.core.slots.view import Occasion
+from covey.core.slots.view import VERSION, Occasion
 from covey.core.step import Global, first_version, next_version
 
 _COUNTS = ("version", "rounds", "accepted", "draws")
@@ -64,6 +67,7 @@ class Server:
         seed: int,
         block_size: int = 1,
         memory: Array | float = math.inf,
+        aids: Aids | None = None,
     ) -> None:
         self.plan, self.schema, self.seed, self.block_size = plan, schema, seed, block_size
         self.roster = Roster(examples, memory)
@@ -72,13 +76,13 @@ class Server:
         self._frozen = {name: weights[name] for name in schema.names(Role.FROZEN)}
         self._outlet = Outlet(plan, schema, self._frozen, seed)
 
-        self.state = first_version(plan, schema, weights)
+        self.state = first_version(plan, schema, weights, seed, aids or Aids())
         self.version = self.rounds = self.accepted = self.draws = 0
         self.tickets: dict[int, Ticket] = {}  # in the order of their numbers
         self.buffer = Buffer(self.intake)
         self._published: dict[int, Published] = {}
         self._patience = Patience()
-        self.prelude = Prelude(plan.stages, schema, self.roster, seed)
+        self.prelude = Prelude(plan.stages, schema, self.roster, seed, aids or Aids())
 
     @property
     def weights(self) -> Tensors:
@@ -93,14 +97,15 @@ class Server:
 
     def task(self, ticket: Ticket) -> Task:
         if ticket.stage != TRAINING:
-            return self.prelude.task(ticket)
+            return self.prelude.task(ticket, self.state)
         return self._outlet.task(
             ticket, self._published[ticket.version], self.prelude.gifts_for(ticket.client)
         )
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if self.prelude.active:
-            return self.prelude.handle(event, now, self.tickets)
+            actions, self.state = self.prelude.handle(event, now, self.tickets, self.state)
+            return actions
         match event:
             case Woken():
                 expired = self._expire(now)
@@ -122,8 +127,9 @@ class Server:
         busy = {ticket.client for ticket in self.tickets.values()}
         rng = seeds.stream(self.seed, "cohort", self.draws)
         clients = self.roster.draw(openings, lambda c: c not in busy and event.reachable(c), rng)
+        actions = self._publish() if clients and self.version not in self._published else []
         tickets = [self._issue(client, now) for client in clients]
-        actions: list[Action] = [
+        actions += [
             Dispatch(tuple(tickets[start : start + self.block_size]))
             for start in range(0, len(tickets), self.block_size)
         ]
@@ -136,15 +142,20 @@ class Server:
             actions.append(Starved())
         return actions
 
+    def _publish(self) -> list[Action]:
+        revision = self.plan.view.revise(self.schema, self.state.view, self.state.model, self.rounds)
+        self.state = replace(self.state, model=revision.model, view=revision.state)
+        sides = self.plan.side_data(self.schema)
+        sent = {rule: values for rule, values in self.state.rules.items() if sides[rule].sent_down}
+        self._published[self.version] = Published(self.state.model, sent)
+        return [Notice(revision.notice)] if revision.notice else []
+
     def _issue(self, client: int, now: float) -> Ticket:
-        plan, roster, state = self.plan, self.roster, self.state
-        if self.version not in self._published:
-            sides = plan.side_data(self.schema)
-            sent = {rule: values for rule, values in state.rules.items() if sides[rule].sent_down}
-            self._published[self.version] = Published(state.model, sent)
+        plan, roster = self.plan, self.roster
         turn = int(roster.turns[client])
         rng = seeds.stream(self.seed, "view", client, turn)
         occasion = Occasion(client, self.rounds, rng, plan.local, plan.schedule.per_round, roster)
+        selection = plan.view.select(self.schema, self.state.view, occasion)
         ticket = Ticket(
             task=roster.next_task(),
             client=client,
@@ -155,7 +166,8 @@ class Server:
             last_accepted=int(roster.last_accepted[client]),
             lr=plan.local.lr * plan.local.lr_schedule.factor(self.rounds),
             issued=now,
-            selection=plan.view.select(self.schema, state.view, occasion),
+            selection=selection,
+            holds=VERSION in selection and bool(selection[VERSION] == roster.holding[client]),
             first=not roster.trained[client],
         )
         self.tickets[ticket.task] = ticket
@@ -180,8 +192,10 @@ class Server:
         self.roster.trained[ticket.client] = True
         if ticket.selection:
             work, size = self.plan.view.projection(self.schema, ticket.selection).shares
-            timing = timing.scaled(1 / work, 1 / size)
             self.buffer.selections.append(ticket.selection)
+            self.buffer.timings.append(timing)
+            self.roster.holding[ticket.client] = ticket.selection.get(VERSION, -1)
+            timing = timing.scaled(1 / (work or 1), 1 / (size or 1))
         self.roster.note(ticket.client, timing)
         self.prelude.delivered(ticket.client)
         self.buffer.tasks.append(ticket.task)
@@ -230,7 +244,7 @@ class Server:
         buffer, self.buffer = self.buffer, Buffer(self.intake)
         buffer.release(before=math.inf)
         try:
-            self.state, observations = next_version(self.intake, self.state, buffer.tally, buffer.selections)
+            self.state, observations = next_version(self.intake, self.state, buffer)
         except NotFinite as problem:
             return [Halt(f"Training diverged: {problem}. {lower_the_rate(self.plan.local.lr)}")]
         self.version += 1

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from covey.core import seeds
+from covey.core.aids import Aids
+from covey.core.buffer import Buffer
 from covey.core.intake import Intake
 from covey.core.packing import require_finite
 from covey.core.plan import Plan
 from covey.core.schema import Role, Schema, Tensors
-from covey.core.slots.view import Selection
+from covey.core.slots.view import Step
 from covey.core.tally import Tally
 
 
@@ -22,29 +25,29 @@ class Global:
     view: Tensors
 
 
-def first_version(plan: Plan, schema: Schema, weights: Tensors) -> Global:
+def first_version(plan: Plan, schema: Schema, weights: Tensors, seed: int, aids: Aids) -> Global:
     model = schema.as_working({name: weights[name] for name in schema.trainable + schema.buffers})
     rules = {
         rule: {name: schema.zeros(name) for name in side.tensors}
         for rule, side in plan.side_data(schema).items()
         if side.kept
     }
-    return Global(model, rules, {}, plan.view.start(schema, model))
+    return Global(model, rules, {}, plan.view.start(schema, model, seeds.stream(seed, "first view"), aids))
 
 
-def next_version(
-    intake: Intake, old: Global, tally: Tally, used: list[Selection]
-) -> tuple[Global, dict[str, dict[str, float]]]:
+def next_version(intake: Intake, old: Global, buffer: Buffer) -> tuple[Global, dict[str, dict[str, float]]]:
     """finish merge > rules absorb > optimizer > view adapts.
 
-    Also gives the parts' observations. Uses the tally up, and may raise NotFinite.
+    Also gives the parts' observations. Uses the buffer up, and may raise NotFinite.
     """
+    tally = buffer.tally
     plan, model, optimizer = intake.plan, dict(old.model), {}
     with np.errstate(all="ignore"):
         direction = plan.merge.finish(tally)
-        rules, observed = {}, {}
+        rules, observed, sides = {}, {}, {}
         for rule in plan.rules:
             reduced, prefix = intake.reduced(tally, rule.name), f"{rule.name}/"
+            sides[rule.name] = reduced
             measured = {k.removeprefix(prefix): v for k, v in tally.totals.items() if k.startswith(prefix)}
             observed[rule.name] = rule.observe(intake.schema, reduced, measured)
             if rule.name in old.rules:
@@ -58,7 +61,8 @@ def next_version(
     for name, values in tally.counters.items():
         model[name] = np.asarray(np.maximum(model[name], values))
     require_finite("the next model", model)
-    state = Global(model, rules, optimizer, plan.view.adapt(intake.schema, old.view, old.model, model, used))
+    step = Step(old.model, model, buffer.selections, buffer.timings, sides)
+    state = Global(model, rules, optimizer, plan.view.adapt(intake.schema, old.view, step))
     return state, {part: figures for part, figures in observed.items() if figures}
 
 

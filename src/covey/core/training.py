@@ -9,7 +9,7 @@ import numpy as np
 from covey.core import seeds
 from covey.core.batches import plain_batches
 from covey.core.examples import Examples
-from covey.core.learner import Learner, Lesson, Trained
+from covey.core.learner import Lesson, Trained, Trainer
 from covey.core.schema import Tensors
 
 _VALIDATION_BATCH = 128
@@ -23,7 +23,7 @@ class Snapshot:
     validated: int = 0  # examples, over all epochs
 
 
-def train(learner: Learner, lesson: Lesson, steps: int, epoch_steps: int, validation: Examples) -> Snapshot:
+def train(learner: Trainer, lesson: Lesson, steps: int, epoch_steps: int, validation: Examples) -> Snapshot:
     local = lesson.local
     if local.validate_locally == "off":
         return Snapshot(learner.train(lesson))
@@ -63,4 +63,5 @@ def _continued(before: Trained, more: Trained) -> Trained:
         np.concatenate([before.correct, more.correct]),
         {slot: copied(tensors) for slot, tensors in more.optimizer_state.items()},
         {name: sums + before.gradient_sums.get(name, 0) for name, sums in more.gradient_sums.items()},
+        {name: squares + before.importance.get(name, 0) for name, squares in more.importance.items()},
     )

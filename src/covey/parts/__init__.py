@@ -11,6 +11,10 @@ from covey.parts.controls import ControlVariates
 from covey.parts.layers import Classifier, Last, Named
 from covey.parts.merges import Hinge, Mix, Normalised, Polynomial
 from covey.parts.optimizers import Adagrad, Adam, Momentum, Yogi
+from covey.parts.pruning.adaptive import Adaptive, Importance
+from covey.parts.pruning.baselines import Given, Iterative, Static
+from covey.parts.pruning.initial import InitialPruning
+from covey.parts.pruning.view import Mask
 from covey.parts.rules import DriftDiversity, DynamicRegulariser, Proximal
 from covey.parts.schedules import Buffered, Rounds
 from covey.parts.shuffling import SyntheticShuffle
@@ -19,6 +23,7 @@ from covey.parts.widths import Fitting, Tiers
 __all__ = [
     "Adagrad",
     "Adam",
+    "Adaptive",
     "Buffered",
     "Channels",
     "Classifier",
@@ -28,9 +33,14 @@ __all__ = [
     "DynamicRegulariser",
     "Fitting",
     "Full",
+    "Given",
     "HalfLife",
     "Hinge",
+    "Importance",
+    "InitialPruning",
+    "Iterative",
     "Last",
+    "Mask",
     "Mean",
     "Milestones",
     "Mix",
@@ -46,6 +56,7 @@ __all__ = [
     "Rolling",
     "Rounds",
     "Sgd",
+    "Static",
     "SyntheticShuffle",
     "Tiers",
     "Yogi",

@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from covey.core.aids import Aids
 from covey.core.channels import ChannelGroup
 from covey.core.examples import Array
 from covey.core.local import Local
 from covey.core.messages import InvalidMessage
 from covey.core.schema import Role, Schema, Tensors
 from covey.core.slicing import Slice, padded, slice_of
-from covey.core.slots.view import Occasion, Selection, View
+from covey.core.slots.view import Occasion, Selection, Step, View
 from covey.errors import InputError, require
 from covey.parts.choices import Choice, Random
 from covey.parts.layers import Layers
@@ -79,7 +80,7 @@ class Channels(View):
             *recalibrating,
         ]
 
-    def start(self, schema: Schema, model: Tensors) -> Tensors:
+    def start(self, schema: Schema, model: Tensors, rng: np.random.Generator, aids: Aids) -> Tensors:
         groups = self.groups(schema)
         if not groups or (
             self.width.narrowest < 1 and not self._slice_at(schema, self.width.narrowest).grids
@@ -103,12 +104,11 @@ class Channels(View):
             schema, _by_group(groups, np.unpackbits(bits, count=units) > 0), _POWERS[self.rescale]
         )
 
-    def adapt(
-        self, schema: Schema, state: Tensors, before: Tensors, after: Tensors, used: list[Selection]
-    ) -> Tensors:
+    def adapt(self, schema: Schema, state: Tensors, step: Step) -> Tensors:
+        used = step.selections
         held = sum(np.unpackbits(one["kept"], count=len(state["trained"])).astype(np.int64) for one in used)
         counts = {"merges": np.asarray(state["merges"] + len(used)), "trained": state["trained"] + held}
-        return state | counts | self.choice.adapt(self.groups(schema), state, before, after)
+        return state | counts | self.choice.adapt(self.groups(schema), state, step.before, step.after)
 
     def export(self, schema: Schema, state: Tensors, model: Tensors) -> Tensors:
         """Under a prefix, the widest slice that was trained, padded to the full shapes."""

@@ -10,7 +10,7 @@ from covey.core.examples import Array, ClientData, Examples
 from covey.core.learner import Generator, Learner, Samples
 from covey.core.messages import InvalidMessage, NotFinite
 from covey.core.schema import Schema, Tensors
-from covey.core.slots.stage import Conclusion, Contribution, Stage
+from covey.core.slots.stage import Call, Conclusion, Contribution, Gathering, Stage
 from covey.errors import require
 from covey.parts.closeness import closeness
 
@@ -58,9 +58,9 @@ class SyntheticShuffle(Stage):
             "Store them as floats, or give ready-made samples.",
         )
 
-    def contribute(self, data: ClientData, learner: Learner, seed: int) -> Contribution:
-        rng = seeds.stream(seed, "samples")
-        made, y, steps = self._make(data, learner, rng)
+    def contribute(self, call: Call) -> Contribution:
+        data = call.data
+        made, y, steps = self._make(data, call.learner, seeds.stream(call.seed, "samples"))
         ratios, searching = closeness(made.x, data.train.take()[0])
         keep = ratios > self.near_copy
         samples = {"x": made.x[keep], "y": y[keep].astype(np.int32)}
@@ -85,7 +85,8 @@ class SyntheticShuffle(Stage):
         if len(y) > (_MOST_READY_MADE * examples if self.samples is None else self.samples):
             raise InvalidMessage(f"it has {len(y)} samples, which is more than were asked for")
 
-    def conclude(self, sent: list[Tensors], clients: list[int], rng: np.random.Generator) -> Conclusion:
+    def conclude(self, gathering: Gathering) -> Conclusion:
+        sent, clients, rng = gathering.sent, gathering.clients, gathering.rng
         gifts: dict[int, Tensors] = {}
         if self.sharing == "shuffled":
             x, y = (np.concatenate([arrays[part] for arrays in sent]) for part in ("x", "y"))

@@ -83,7 +83,13 @@ def anchored(values: Values, folder: Path) -> Values:
 
     result = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in values.items()}
     texts = {key: v.strip() for key, v in result.items() if isinstance(v, str) and v != PYTHON_OBJECT}
-    for key, names in (("data", DATASETS), ("fleet", FLEETS), ("synthetic", DEFAULT_STEPS), ("out", ())):
+    for key, names in (
+        ("data", DATASETS),
+        ("fleet", FLEETS),
+        ("synthetic", DEFAULT_STEPS),
+        ("mask_from", ()),
+        ("out", ()),
+    ):
         text = texts.get(key, "")
         looks_like_path = key == "out" or Path(text).suffix or len(Path(text).parts) > 1
         if text and text.lower() not in names and (looks_like_path or os.path.exists(absolute(text))):

@@ -30,6 +30,7 @@ class RunFolder:
         self.clients = path / "clients"
         self.events = path / "events.jsonl"
         self.model = path / "model.safetensors"
+        self.compact = path / "compact.safetensors"
         self.summary = path / "summary.json"
         self.report = path / "report.html"
 

@@ -9,7 +9,9 @@ from covey.core.learner import same_outputs
 from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
 from covey.errors import InputError, require
+from covey.runs.folder import RunFolder
 from covey.runs.settings import PLACEMENT, STOPS, Settings
+from covey.runs.trees import load_tree
 
 CHANGEABLE = (*STOPS, *PLACEMENT, "eval_every", "conformal")
 # A path may move, and an object may replace it: what they hold is compared instead.
@@ -57,6 +59,12 @@ class Identity:
             ),
             f"The model has changed: it computes other outputs from the same weights. {_START_ANEW}",
         )
+
+
+def original_weights(earlier: RunFolder, schema: Schema) -> Tensors:
+    identity = Identity(**load_tree(earlier.start))
+    require(identity.tensors == described(schema), f"{earlier.path} trained another model. Use the same one.")
+    return identity.weights
 
 
 def described(schema: Schema) -> dict[str, str]:

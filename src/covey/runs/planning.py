@@ -5,6 +5,7 @@ import math
 import os
 from dataclasses import fields, replace
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from covey.algorithms import Recipe
@@ -13,21 +14,26 @@ from covey.core.plan import Plan
 from covey.core.rates import Cosine, HalfLife, LrSchedule, Milestones
 from covey.core.slots.merge import Staleness
 from covey.core.slots.schedule import Schedule
-from covey.core.slots.view import View
+from covey.core.slots.view import Full, View
 from covey.errors import InputError, require, unknown
 from covey.parts import (
     Buffered,
     Channels,
     DriftDiversity,
     Fitting,
+    Given,
     Hinge,
+    Mask,
     Named,
     Polynomial,
     Rounds,
+    Static,
     SyntheticShuffle,
     Tiers,
 )
 from covey.parts.shuffling import DEFAULT_STEPS
+from covey.runs.compact import read_compact
+from covey.runs.folder import RunFolder
 from covey.runs.settings import Settings
 
 _DEFAULT_PER_ROUND = 10
@@ -115,6 +121,12 @@ def plan_settings(plan: Plan) -> dict[str, Any]:
 
 
 def _view(settings: Settings, own: View) -> View:
+    if settings.mask_from:
+        require(
+            isinstance(own, Full) or isinstance(getattr(own, "pruner", None), Static),
+            f"mask_from fixes the mask, and {settings.algorithm} chooses its own view. Use static-prune.",
+        )
+        own = Mask(Given(read_compact(RunFolder.existing(Path(settings.mask_from)).compact)[1]))
     if not isinstance(own, Channels):
         for name in _view_settings(own):
             require(

@@ -113,6 +113,11 @@ class Settings(BaseModel):
         "The full model's running statistics: measured afresh by default, or the slices' mean.",
     )
 
+    mask_from: str | None = _setting("Pruning", None, "A finished run, whose final mask is trained again.")
+    restart: Literal["original", "fresh"] = _setting(
+        "Pruning", "original", "With mask_from: start from that run's first weights, or from a new draw."
+    )
+
     synthetic: str | None = _setting(
         "Synthetic shuffling", None, "The generator, vae or diffusion, or the path of ready-made samples."
     )

@@ -135,6 +135,8 @@ class Simulator:
                 return self._charge_step(action)
             case events.RoundEnded(number):
                 return [self._close_round(number)]
+            case events.Notice(message):
+                return [{"event": "notice", "time": self.now, "message": message}]
             case events.Wake(at):
                 self._agenda.add(Entry(AT_ONCE if at is None else at, Kind.WAKE))
             case events.Starved():
@@ -257,12 +259,7 @@ class Simulator:
             flight.waiting, flight.server = self.now - flight.arrival, seconds
             records.append(flight.record(self._name(flight.client), Status.ACCEPTED))
         self.now += seconds
-        records += self.observations(step.observations)
-        return (
-            [*records, {"event": "notice", "time": self.now, "message": step.notice}]
-            if step.notice
-            else records
-        )
+        return records + self.observations(step.observations)
 
     def _close_round(self, number: int) -> Record:
         totals = self.totals

@@ -26,6 +26,8 @@ class SideData:
     reduction: Reduction
     sent_down: bool = False  # whether tasks carry the rule's server state
     kept: bool = True  # whether the server has a state for the rule
+    # If so, it is in the full model's coordinates, a reply may lack it, and the rule keeps the memory.
+    full: bool = False
     is_change: bool = False  # whether the values are the model's change itself, which need not travel twice
 
 
@@ -35,10 +37,11 @@ class Briefing:
 
     schema: Schema
     local: Local
+    round: int  # counted from 1
     lr: float
     start: Tensors
     received: Tensors  # the server's state for this rule
-    memory: Tensors  # the client's own, under a population mean
+    memory: Tensors  # the client's own
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Debriefing:
     steps: int  # those behind the change, which are fewer than planned after a fall-back
     gradient_sums: Tensors
     start_gradient: Tensors
+    examples: int  # processed
+    importance: Tensors
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,10 @@ class Rule:
 
     def report(self, briefing: Briefing, debriefing: Debriefing) -> Tensors:
         """At the client, after training: the side data to send."""
+        return {}
+
+    def remember(self, briefing: Briefing, debriefing: Debriefing) -> Tensors:
+        """The entries of the client's memory that change, for side data that is `full`."""
         return {}
 
     def absorb(self, state: Tensors, reduced: Tensors) -> Tensors:

@@ -6,8 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from covey.core.aids import Aids
 from covey.core.examples import ClientData, Examples
 from covey.core.learner import Learner
+from covey.core.local import Local
 from covey.core.schema import Schema, Tensors
 
 
@@ -28,27 +30,57 @@ class Conclusion:
     gifts: dict[int, Tensors]
     observations: dict[str, float]
     notice: str
+    # Entries to replace in the model, and in the view's state.
+    model: Tensors = field(default_factory=dict)
+    view: Tensors = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a stage has at a client."""
+
+    schema: Schema
+    local: Local
+    data: ClientData
+    learner: Learner
+    seed: int
+    received: Tensors
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """What a stage has at the server, once the answers are in."""
+
+    schema: Schema
+    sent: list[Tensors]  # in the order of the senders
+    clients: list[int]  # all of them, also those who sent nothing
+    rng: np.random.Generator
+    model: Tensors
+    view: Tensors  # the view's state
 
 
 @dataclass(frozen=True)
 class Stage(ABC):
     name: ClassVar[str]
+    clients: ClassVar[int | None] = None  # how many answers it needs, if not one from each
 
     @abstractmethod
     def check(self, schema: Schema) -> None:
         """Raises InputError if the stage cannot work with this model or data."""
 
+    def brief(self, schema: Schema, model: Tensors, view: Tensors, aids: Aids) -> Tensors:
+        """What its tasks carry."""
+        return {}
+
     @abstractmethod
-    def contribute(self, data: ClientData, learner: Learner, seed: int) -> Contribution:
-        """At each client."""
+    def contribute(self, call: Call) -> Contribution: ...
 
     @abstractmethod
     def validate(self, schema: Schema, examples: int, sent: Tensors) -> None:
         """At the server: raises InvalidMessage unless a client with that many examples could send this."""
 
     @abstractmethod
-    def conclude(self, sent: list[Tensors], clients: list[int], rng: np.random.Generator) -> Conclusion:
-        """`sent` is in the order of its senders. `clients` lists all, also those who sent nothing."""
+    def conclude(self, gathering: Gathering) -> Conclusion: ...
 
     def training_examples(self, examples: Examples, kept: Tensors) -> Examples:
         """At the client, in each training task."""

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from covey.core.aids import Aids
 from covey.core.examples import Array
 from covey.core.local import Local
 from covey.core.regions import Patch
@@ -15,6 +16,8 @@ from covey.core.roster import Roster, Timing
 from covey.core.schema import Schema, Shape, Tensors
 
 Selection = Tensors  # plain data, which is kept on the ticket and travels with the task
+# A selection with this entry is a standing one: the client keeps it, and later tasks carry only the entry.
+VERSION = "version"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,24 @@ class Occasion:
 
 
 @dataclass(frozen=True)
+class Step:
+    """What a view learns of a step of the model."""
+
+    before: Tensors
+    after: Tensors
+    selections: list[Selection]  # of the replies that were used
+    timings: list[Timing]
+    reduced: dict[str, Tensors]  # the rules' side data
+
+
+@dataclass(frozen=True)
+class Revision:
+    state: Tensors
+    model: Tensors
+    notice: str = ""
+
+
+@dataclass(frozen=True)
 class Projection:
     """Maps tensors between the full model and one client's. This one is the identity."""
 
@@ -69,6 +90,11 @@ class Projection:
         return self.schema.forward_multiply_adds - saved
 
     @property
+    def importance_multiply_adds(self) -> float:
+        """What the gradients of pruned weights take besides."""
+        return 0.0
+
+    @property
     def shares(self) -> tuple[float, float]:
         """Of the full model's work, and of its parameters."""
         schema = self.schema
@@ -87,13 +113,14 @@ class View(ABC):
     """The server keeps the state; both ends build the same projection from a selection."""
 
     cuts_channels: ClassVar[bool] = False  # if so, the schema comes with its channel groups
+    prunes: ClassVar[bool] = False  # if so, it tells which layers have a sparse kernel
 
     @property
     def recalibrates(self) -> bool:
         """Whether the exported model's running statistics must be measured afresh."""
         return False
 
-    def start(self, schema: Schema, model: Tensors) -> Tensors:
+    def start(self, schema: Schema, model: Tensors, rng: np.random.Generator, aids: Aids) -> Tensors:
         """The first state. Raises InputError if the view cannot work with this model."""
         return {}
 
@@ -107,11 +134,17 @@ class View(ABC):
     @abstractmethod
     def projection(self, schema: Schema, selection: Selection) -> Projection: ...
 
-    def adapt(
-        self, schema: Schema, state: Tensors, before: Tensors, after: Tensors, used: list[Selection]
-    ) -> Tensors:
-        """The state after a step from model `before` to `after`, on replies with the selections `used`."""
+    def adapt(self, schema: Schema, state: Tensors, step: Step) -> Tensors:
+        """The state after a step."""
         return state
+
+    def revise(self, schema: Schema, state: Tensors, model: Tensors, rounds: int) -> Revision:
+        """Before a version's first task, and so after its evaluation: the moment to change a mask."""
+        return Revision(state, model)
+
+    def compact(self, schema: Schema, state: Tensors, weights: Tensors) -> dict[str, Any] | None:
+        """A smaller form of the exported weights, if there is one."""
+        return None
 
     def export(self, schema: Schema, state: Tensors, model: Tensors) -> Tensors:
         """The full-size model to evaluate and save."""

@@ -5,12 +5,14 @@ reading it back costs more than the multiplication, so plain SGD adds the produc
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from torch import nn
 from torch.nn import functional
+
+from covey.learners.torch.layout import forwarding
 
 _FROM_WEIGHTS = 100_000
 
@@ -34,13 +36,10 @@ def large_linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
 def factored(layers: list[nn.Linear]) -> Iterator[Factors]:
     """While it is open, backward passes leave these layers' gradients as factors in the list."""
     factors: Factors = []
-    for layer in layers:
-        vars(layer)["forward"] = partial(_forward, layer, factors)
-    try:
-        yield factors
-    finally:
+    with ExitStack() as stack:
         for layer in layers:
-            del vars(layer)["forward"]
+            stack.enter_context(forwarding(layer, partial(_forward, layer, factors)))
+        yield factors
 
 
 @torch.no_grad()

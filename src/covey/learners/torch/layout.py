@@ -1,6 +1,8 @@
-"""Changes to a module that make convolutions faster and leave its outputs as they are."""
+"""Changes to a module that make it faster and leave its outputs as they are."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -8,6 +10,16 @@ from torch import nn
 from torch.nn import functional
 
 _VECTOR_WIDTH = 16
+
+
+@contextmanager
+def forwarding(layer: nn.Module, forward: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    """While it is open, the layer computes by this function."""
+    vars(layer)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(layer)["forward"]
 
 
 def arrange(module: nn.Module, channels_last: bool, pool_first: bool) -> None:

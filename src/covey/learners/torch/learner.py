@@ -1,8 +1,9 @@
 """The PyTorch learner."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -14,13 +15,20 @@ from covey.core.learner import Generator, Lesson, Samples, Score, Trained
 from covey.core.local import Local
 from covey.core.schema import Role, Schema, Tensors
 from covey.learners.torch.factored import descend, factored, large_linear_layers
+from covey.learners.torch.importance import ImportanceProbe
 from covey.learners.torch.isolation import isolated, seed_all, seeded
+from covey.learners.torch.layout import forwarding
 from covey.learners.torch.losses import count_correct, mean_loss
+from covey.learners.torch.pruning import synaptic_flow
 from covey.learners.torch.runner import Feeding, Runner
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.stepping import Stepper
 from covey.learners.torch.synthesis import synthesize
 from covey.learners.torch.tensors import to_array, zeros_like
+
+if TYPE_CHECKING:
+    from covey.learners.torch.sparse.layers import SparseLayer
+    from covey.learners.torch.sparse.products import Pattern
 
 
 def materialised(module: nn.Module, seed: int, feeding: Feeding, blank: Array) -> nn.Module:
@@ -52,6 +60,9 @@ class TorchModel:
             module = self.source.build(hollow=True)
         return Runner(module, self.feeding, device)
 
+    def flow(self) -> Callable[[Tensors], Tensors]:
+        return synaptic_flow(self.build(), self.blank.shape[1:])
+
     def learner(self, device: str, frozen: Tensors) -> "TorchLearner":
         return TorchLearner(self, torch.device(device), frozen)
 
@@ -68,7 +79,7 @@ class TorchLearner:
         self._large = {
             n: layer for n, layer in large_linear_layers(runner.module).items() if n in self._schema.trainable
         }
-        self._changing = self._schema.trainable + self._schema.buffers
+        self._patterns: dict[str, Pattern] = {}  # of the latest mask
         # Buffers that no task carries are put back before each use, or one client's would leak to the next.
         self._constants = {
             name: buffer.clone()
@@ -77,25 +88,59 @@ class TorchLearner:
         }
 
     def train(self, lesson: Lesson) -> Trained:
-        runner = self._begin(lesson.weights, lesson.seed, training=True)
-        stepper = Stepper(self._parameters, lesson)
+        asked = lesson.adjustments
+        dense = {name: values for name, values in lesson.weights.items() if name not in asked.sparse}
+        runner, sparse = self._begin(dense, lesson.seed, training=True), self._sparse_layers(lesson)
+        parameters = self._parameters | {name: layer.values for name, layer in sparse.items()}
+        stepper, probe = Stepper(parameters, lesson), None
+        if asked.importance:
+            probe = ImportanceProbe(
+                asked.importance, parameters, {name: s.gradient for name, s in sparse.items()}
+            )
+        plain = [
+            layer
+            for name, layer in self._large.items()
+            if not probe and name not in sparse and stepper.is_plain(name)
+        ]
         losses, correct = [], []
-        plain = [layer for name, layer in self._large.items() if stepper.is_plain(name)]
-        with torch.enable_grad(), factored(plain) as factors:
+        with torch.enable_grad(), factored(plain) as factors, ExitStack() as stack:
+            for layer in sparse.values():
+                stack.enter_context(forwarding(layer.layer, layer.forward))
             for x, y in lesson.batches:
                 loss, outputs, targets = self._forward(x, y, lesson.local)
                 loss.backward()
+                if probe:
+                    probe.note()
                 descend(factors, lesson.lr)
                 stepper.step()
                 losses.append(loss.detach())
                 correct.append(count_correct(outputs.detach(), targets))
         return Trained(
-            weights=runner.read(self._changing),
+            weights=runner.read(tuple(dense))
+            | {name: to_array(layer.values) for name, layer in sparse.items()},
             losses=torch.stack(losses).cpu().double().numpy(),
             correct=torch.stack(correct).cpu().double().numpy(),
             optimizer_state=stepper.state() if lesson.return_state else {},
             gradient_sums={name: to_array(sums) for name, sums in stepper.gradient_sums.items()},
+            importance=probe.squares() if probe else {},
         )
+
+    def _sparse_layers(self, lesson: Lesson) -> dict[str, "SparseLayer"]:
+        asked, runner, layers = lesson.adjustments, self._runner, {}
+        if not asked.sparse:
+            return {}
+        from covey.learners.torch.sparse.layers import SparseLayer, pattern_of  # loads numba
+
+        for name, active in asked.sparse.items():
+            layer = runner.module.get_submodule(name.rpartition(".")[0])
+            assert isinstance(layer, nn.Linear | nn.Conv2d)
+            if name not in self._patterns or self._patterns[name].active is not active:
+                self._patterns[name] = pattern_of(layer, active)
+            recording = asked.importance is not None
+            layers[name] = SparseLayer(
+                layer, self._patterns[name], lesson.weights[name], runner.feeding.channels_last, recording
+            )
+        return layers
 
     def gradient(self, lesson: Lesson) -> Tensors:
         self._begin(lesson.weights, lesson.seed, training=True)

@@ -19,6 +19,7 @@ class Stepper:
         adjustments, kept = lesson.adjustments, dict(lesson.optimizer_state)
         self._parameters, self._local, self.lr = parameters, lesson.local, lesson.lr
         self._pull, self._momentum = adjustments.pull, adjustments.momentum
+        self._masks = {name: like(parameters[name], mask) for name, mask in adjustments.masks.items()}
         self._counts = {name: int(count) for name, count in kept.pop(_COUNT, {}).items()}
         self._moments = {
             slot: {name: like(parameters[name], values) for name, values in tensors.items()}
@@ -37,6 +38,8 @@ class Stepper:
     def step(self) -> None:
         """Applies the parameters' gradients and clears them."""
         local, gradients = self._local, self._take_gradients()
+        for name in self._masks.keys() & gradients.keys() if local.clip else ():
+            gradients[name] *= self._masks[name]
         if local.clip is not None and gradients:
             norm = torch.linalg.vector_norm(torch.stack([g.norm() for g in gradients.values()]))
             torch._foreach_mul_(list(gradients.values()), (local.clip / (norm + 1e-6)).clamp(max=1))
@@ -54,6 +57,8 @@ class Stepper:
             parameter.sub_(direction, alpha=self.lr)
         for name, shift in self._step_shift.items():
             self._parameters[name].sub_(shift, alpha=self.lr)
+        for name, mask in self._masks.items():
+            self._parameters[name].mul_(mask)
 
     def is_plain(self, name: str) -> bool:
         """Whether this parameter's step is its gradient times the rate, plus at most a fixed shift."""

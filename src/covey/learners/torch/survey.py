@@ -18,6 +18,7 @@ from covey.learners.torch.isolation import seeded
 from covey.learners.torch.learner import TorchModel, materialised
 from covey.learners.torch.losses import mean_loss
 from covey.learners.torch.operations import with_costs
+from covey.learners.torch.pruning import with_kernels
 from covey.learners.torch.runner import Feeding, Runner
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.tensors import to_array
@@ -26,7 +27,7 @@ _CPU = torch.device("cpu")
 
 
 def survey(
-    source: ModelSource, batch: Batch, local: Local, channels: bool = False
+    source: ModelSource, batch: Batch, local: Local, channels: bool = False, kernels: bool = False
 ) -> tuple[TorchModel, Tensors]:
     """The model and its starting weights. `batch` is at least two real examples, as they are stored."""
     x, y, loss = prepare(batch[0], local), batch[1], local.loss
@@ -50,6 +51,7 @@ def survey(
             "--batch-size, or use group normalisation.",
         )
         schema = with_costs(schema, runner, x)
+        schema = with_kernels(schema, runner, x) if kernels else schema
         model = TorchModel(
             source, schema, _fastest_feeding(runner, weights, x), np.zeros_like(x[:2]), notices
         )

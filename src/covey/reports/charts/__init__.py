@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from covey.reports.charts.clients import label_mix
+from covey.reports.charts.density import density
 from covey.reports.charts.drift import drift_diversity
 from covey.reports.charts.learning import accuracy, loss
 from covey.reports.charts.merging import merge_shares, staleness, trained_channels
@@ -13,7 +14,7 @@ from covey.reports.history import History
 CHARTS: dict[str, list[Callable[[History], Chart | None]]] = {
     "Learning": [accuracy, loss],
     "Data": [label_mix, drift_diversity],
-    "Merging": [staleness, merge_shares, trained_channels],
+    "Merging": [staleness, merge_shares, trained_channels, density],
     "Time": [timeline, time_spent],
 }
 """The page's sections, in order, with the charts of each."""

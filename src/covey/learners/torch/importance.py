@@ -1,0 +1,50 @@
+"""Gathers the squared gradients of every weight over a task."""
+
+from collections.abc import Callable
+
+import torch
+
+from covey.core.learner import Squaring
+from covey.core.schema import Tensors
+from covey.learners.torch.tensors import to_array, working_dtype
+
+
+class ImportanceProbe:
+    """`deferred` gives a sparse layer's dense gradient since the last call, for the price of one product."""
+
+    def __init__(
+        self,
+        squaring: Squaring,
+        parameters: dict[str, torch.Tensor],
+        deferred: dict[str, Callable[[], torch.Tensor]],
+    ) -> None:
+        self._each, self._deferred = squaring == "step", deferred
+        self._parameters = {name: parameter for name, parameter in parameters.items() if name not in deferred}
+        self._totals: dict[str, torch.Tensor] = {}
+
+    @torch.no_grad()
+    def note(self) -> None:
+        """After a backward pass, and before its step."""
+        for name, parameter in self._parameters.items():
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            self._add(name, gradient.to(working_dtype(gradient)))
+        for name, gradient_of in self._deferred.items() if self._each else ():
+            self._add(name, gradient_of())
+
+    @torch.no_grad()
+    def squares(self) -> Tensors:
+        totals = self._totals
+        if not self._each:
+            totals = totals | {name: gradient_of() for name, gradient_of in self._deferred.items()}
+        return {
+            name: to_array((total if self._each else total.square_()).contiguous())
+            for name, total in totals.items()
+        }
+
+    def _add(self, name: str, gradient: torch.Tensor) -> None:
+        if name not in self._totals:
+            self._totals[name] = gradient.square() if self._each else gradient.clone()
+        elif self._each:
+            self._totals[name].addcmul_(gradient, gradient)
+        else:
+            self._totals[name] += gradient

@@ -1,0 +1,1 @@
+"""Linear and convolution layers that compute on their active weights only."""

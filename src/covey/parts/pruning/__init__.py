@@ -1,0 +1,1 @@
+"""The mask view, and the ways to choose and change a mask."""
