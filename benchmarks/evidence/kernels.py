@@ -16,12 +16,11 @@ from covey.core.local import Local
 from covey.core.masks import Masked
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.sparse.layers import SparseLayer, pattern_of
-from covey.learners.torch.sparse.products import csr_product, kernel_product
 from covey.learners.torch.survey import survey
 from covey.models import describe_network
 from covey.parts.pruning.search import TimeModel, reconfigured
 
-DENSITIES = (0.2, 0.1, 0.05)
+DENSITIES = (0.3, 0.15, 0.1, 0.05)
 BATCH, STEPS, REPEATS = 20, 5, 5
 HEADER = ["Density", "Dense PyTorch, ms", "torch CSR", "Covey", "Covey with importance"]
 RNG = np.random.default_rng(0)
@@ -53,16 +52,16 @@ def steps(forward: Callable, parameters: list[torch.Tensor], x: torch.Tensor, up
 
 def layer_row(layer: nn.Module, x: torch.Tensor, density: float) -> list[str]:
     active, upstream = np.flatnonzero(RNG.random(layer.weight.numel()) < density), torch.randn_like(layer(x))
-    pattern, values = pattern_of(layer, active), layer.weight.detach().flatten().numpy()[active]
+    patterns = {kernels: pattern_of(layer, active, kernels) for kernels in (False, True)}
+    values = layer.weight.detach().flatten().numpy()[active]
 
-    def sparse_task(product: Callable, importance: bool) -> None:
-        sparse = SparseLayer(layer, pattern, values, channels_last=True, recording=importance)
-        sparse.product = product
+    def sparse_task(kernels: bool, importance: bool) -> None:
+        sparse = SparseLayer(layer, patterns[kernels], values, channels_last=True, recording=importance)
         steps(sparse.forward, [sparse.values, layer.bias], x, upstream)
         if importance:
             sparse.gradient().square_()
 
-    variants = ((csr_product, False), (kernel_product, False), (kernel_product, True))
+    variants = ((False, False), (True, False), (True, True))
     dense = partial(steps, layer, list(layer.parameters()), x, upstream)
     return row(density, [dense, *(partial(sparse_task, *variant) for variant in variants)])
 

@@ -12,37 +12,39 @@ from covey.core.masks import Masked
 from covey.learners.torch.importance import ImportanceProbe
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.sparse.layers import SparseLayer, pattern_of
-from covey.learners.torch.sparse.products import csr_product, kernel_product
 from covey.learners.torch.survey import survey
 
 
-@pytest.mark.parametrize("product", [kernel_product, csr_product])
+@pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("density", [0, 0.3])
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [
-        (lambda: nn.Linear(13, 5), (3, 13)),
+        (lambda: nn.Linear(13, 300), (3, 13)),
         (lambda: nn.Linear(13, 5, bias=False), (7, 5, 13)),
         (lambda: nn.Conv2d(3, 4, 3, padding=1), (2, 3, 5, 6)),
         (lambda: nn.Conv2d(3, 4, (2, 3), stride=(2, 1), padding=(0, 2), dilation=2), (35, 3, 7, 6)),
     ],
 )
-def test_a_sparse_layer_agrees_with_the_masked_dense_one(layer, shape, density, product):
+def test_a_sparse_layer_agrees_with_the_masked_dense_one(layer, shape, density, kernels):
     torch.manual_seed(0)
     layer, x = layer(), torch.randn(shape, requires_grad=True)
     mask = torch.rand(layer.weight.shape) < density
     layer.weight.data *= mask
-    sparse = SparseLayer(
-        layer, pattern_of(layer, np.flatnonzero(mask)), layer.weight.data[mask].numpy(), True, True
-    )
-    sparse.product = product
+    pattern = pattern_of(layer, np.flatnonzero(mask), kernels)
+    sparse = SparseLayer(layer, pattern, layer.weight.data[mask].numpy()[pattern.order], True, True)
     expected, found = layer(x), sparse.forward(x)
     upstream = torch.randn_like(expected)
     (dx, dw), (sparse_dx, dvalues) = (
         torch.autograd.grad(y.relu_(), [x, w], upstream)
         for y, w in ((expected, layer.weight), (found, sparse.values))
     )
-    for one, other in ((found, expected), (sparse_dx, dx), (dvalues, dw[mask]), (sparse.gradient(), dw)):
+    for one, other in (
+        (found, expected),
+        (sparse_dx, dx),
+        (dvalues, dw[mask][pattern.order]),
+        (sparse.gradient(), dw),
+    ):
         torch.testing.assert_close(one, other, atol=1e-4, rtol=0)
 
 

@@ -25,32 +25,10 @@ class _Expanding:
         self._dense = Masked(masked.schema, {n: a for n, a in masked.active.items() if n not in self._sparse})
 
     def train(self, lesson: Lesson) -> Trained:
-        asked = lesson.adjustments
-        masks = {
-            name: self._dense.dense(name, np.ones(len(a), bool)) for name, a in self._dense.active.items()
-        }
-        adjustments = replace(
-            asked,
-            anchor=self._expanded(asked.anchor) if asked.pull else {},
-            shift=self._expanded(asked.shift),
-            step_shift=self._expanded(asked.step_shift),
-            masks=masks,
-            sparse=self._sparse,
-        )
-        state = {slot: self._expanded(tensors) for slot, tensors in lesson.optimizer_state.items()}
-        trained = self._learner.train(
-            replace(
-                lesson, weights=self._expanded(lesson.weights), adjustments=adjustments, optimizer_state=state
-            )
-        )
-        return replace(
-            trained,
-            weights=self._compacted(trained.weights),
-            optimizer_state={
-                slot: self._compacted(tensors) for slot, tensors in trained.optimizer_state.items()
-            },
-            gradient_sums=self._compacted(trained.gradient_sums),
-        )
+        dense, lesson = self._dense, lesson.mapped(self._dense.dense)
+        masks = {name: dense.dense(name, np.ones(len(active), bool)) for name, active in dense.active.items()}
+        adjustments = replace(lesson.adjustments, masks=masks, sparse=self._sparse)
+        return self._learner.train(replace(lesson, adjustments=adjustments)).mapped(dense.project)
 
     def gradient(self, lesson: Lesson) -> Tensors:
         return self._masked.project_all(
@@ -62,10 +40,3 @@ class _Expanding:
 
     def _all_dense(self, tensors: Tensors) -> Tensors:
         return {name: self._masked.dense(name, values) for name, values in tensors.items()}
-
-    # An optimiser's step count has no axes, and passes through both.
-    def _expanded(self, tensors: Tensors) -> Tensors:
-        return {name: self._dense.dense(name, v) if v.ndim else v for name, v in tensors.items()}
-
-    def _compacted(self, tensors: Tensors) -> Tensors:
-        return {name: self._dense.project(name, v) if v.ndim else v for name, v in tensors.items()}

@@ -1,8 +1,8 @@
 """What the core asks of a tensor library. Changes to training are data, so each library needs one loop."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 import numpy as np
@@ -12,6 +12,7 @@ from covey.core.examples import Array, Examples
 from covey.core.local import Local
 from covey.core.schema import Tensors
 
+Change = Callable[[str, Array], Array]  # of a tensor, given its name
 Squaring = Literal["task", "step"]
 OptimizerState = dict[str, Tensors]  # by slot, such as "momentum", then by tensor name
 
@@ -58,6 +59,20 @@ class Lesson:
     optimizer_state: OptimizerState = field(default_factory=dict)
     return_state: bool = False
 
+    def mapped(self, change: Change) -> "Lesson":
+        """With every array that is shaped like a weight put through `change`."""
+        asked = self.adjustments
+        adjustments = replace(
+            asked,
+            anchor=_mapped(change, asked.anchor) if asked.pull else {},
+            shift=_mapped(change, asked.shift),
+            step_shift=_mapped(change, asked.step_shift),
+        )
+        state = {slot: _mapped(change, tensors) for slot, tensors in self.optimizer_state.items()}
+        return replace(
+            self, weights=_mapped(change, self.weights), adjustments=adjustments, optimizer_state=state
+        )
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -69,6 +84,16 @@ class Trained:
     optimizer_state: OptimizerState = field(default_factory=dict)
     gradient_sums: Tensors = field(default_factory=dict)
     importance: Tensors = field(default_factory=dict)  # in the full model's coordinates
+
+    def mapped(self, change: Change) -> "Trained":
+        state = {slot: _mapped(change, tensors) for slot, tensors in self.optimizer_state.items()}
+        sums = _mapped(change, self.gradient_sums)
+        return replace(self, weights=_mapped(change, self.weights), optimizer_state=state, gradient_sums=sums)
+
+
+def _mapped(change: Change, tensors: Tensors) -> Tensors:
+    # An optimiser's step count has no axes, and passes through.
+    return {name: change(name, values) if values.ndim else values for name, values in tensors.items()}
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from covey.core.slots.view import VERSION, Projection, Selection
 MASK = "mask/"
 
 # Below these densities, the sparse kernels beat dense ones; see docs/pruning.md.
-_LINEAR_DENSITY = 0.2
-_CONVOLUTION_DENSITY = 0.1
+_LINEAR_DENSITY = 0.3
+_CONVOLUTION_DENSITY = 0.15
 _SMALLEST_SPARSE = 40_000  # weights
 _CACHED_MASKS = 3
 _decoded: OrderedDict[int, Tensors] = OrderedDict()

@@ -88,9 +88,16 @@ class TorchLearner:
         }
 
     def train(self, lesson: Lesson) -> Trained:
+        if not lesson.adjustments.sparse:
+            return self._train(lesson, {})
+        from covey.learners.torch.sparse.layers import train_sparse  # only now, since it loads numba
+
+        return train_sparse(self._runner, self._patterns, lesson, self._train)
+
+    def _train(self, lesson: Lesson, sparse: dict[str, "SparseLayer"]) -> Trained:
         asked = lesson.adjustments
         dense = {name: values for name, values in lesson.weights.items() if name not in asked.sparse}
-        runner, sparse = self._begin(dense, lesson.seed, training=True), self._sparse_layers(lesson)
+        runner = self._begin(dense, lesson.seed, training=True)
         parameters = self._parameters | {name: layer.values for name, layer in sparse.items()}
         stepper, probe = Stepper(parameters, lesson), None
         if asked.importance:
@@ -124,23 +131,6 @@ class TorchLearner:
             gradient_sums={name: to_array(sums) for name, sums in stepper.gradient_sums.items()},
             importance=probe.squares() if probe else {},
         )
-
-    def _sparse_layers(self, lesson: Lesson) -> dict[str, "SparseLayer"]:
-        asked, runner, layers = lesson.adjustments, self._runner, {}
-        if not asked.sparse:
-            return {}
-        from covey.learners.torch.sparse.layers import SparseLayer, pattern_of  # loads numba
-
-        for name, active in asked.sparse.items():
-            layer = runner.module.get_submodule(name.rpartition(".")[0])
-            assert isinstance(layer, nn.Linear | nn.Conv2d)
-            if name not in self._patterns or self._patterns[name].active is not active:
-                self._patterns[name] = pattern_of(layer, active)
-            recording = asked.importance is not None
-            layers[name] = SparseLayer(
-                layer, self._patterns[name], lesson.weights[name], runner.feeding.channels_last, recording
-            )
-        return layers
 
     def gradient(self, lesson: Lesson) -> Tensors:
         self._begin(lesson.weights, lesson.seed, training=True)

@@ -1,8 +1,12 @@
 """Sparse kernels for linear and convolution layers, which work on active weights only.
 
 Both are one computation. Activations are flat, with a panel of examples innermost, so that one weight meets
-one vector. Row r's weights are `values[rows[r]:rows[r + 1]]`. At output position p, weight k reads the input
-at `origins[p] + offsets[k]`. A linear layer has one position.
+one vector. A linear layer is a convolution with one output position.
+
+Weights are stored by blocks of rows, and by column within a block. A column's input then stays in
+registers, and the block's outputs stay in the fastest cache. Segment s, which is one column of one block,
+has the weights from `starts[s]` to `starts[s + 1]`. At output position p it reads the input at
+`origins[p] + offsets[s]`, and weight k writes the output at `rows[k]`. All of these count in vectors.
 """
 
 import numba
@@ -11,41 +15,53 @@ from covey.core.examples import Array
 from covey.learners.torch.sparse.vectors import dot, load, scaled_sum, store, zeros
 
 Lanes = tuple[int, ...]
+Layout = tuple[Array, Array, Array, Array]  # starts, rows, offsets, origins
 
 
 @numba.njit(cache=True, nogil=True)
-def forward(
-    rows: Array, offsets: Array, values: Array, origins: Array, x: Array, y: Array, lanes: Lanes
-) -> None:
-    """`y` is laid out by position, row and example."""
-    count = len(rows) - 1
+def forward(layout: Layout, values: Array, x: Array, y: Array, lanes: Lanes) -> None:
+    """Adds to `y`, which has a row for each position."""
+    starts, rows, offsets, origins = layout
     for position, origin in enumerate(origins):
-        for row in range(count):
-            total = zeros(lanes)
-            for k in range(rows[row], rows[row + 1]):
-                total = scaled_sum(values[k], load(x, origin + offsets[k], lanes), total)
-            store(y, (position * count + row) * len(lanes), total)
+        outputs = y[position]
+        for segment in range(len(offsets)):
+            column = load(x, (origin + offsets[segment]) * len(lanes), lanes)
+            for k in range(starts[segment], starts[segment + 1]):
+                at = rows[k] * len(lanes)
+                store(outputs, at, scaled_sum(values[k], column, load(outputs, at, lanes)))
 
 
 @numba.njit(cache=True, nogil=True)
 def backward(
-    rows: Array,
-    offsets: Array,
-    values: Array,
-    origins: Array,
-    x: Array,
-    dy: Array,
-    dvalues: Array,
-    dx: Array,
-    lanes: Lanes,
+    layout: Layout, values: Array, x: Array, dy: Array, dvalues: Array, dx: Array, lanes: Lanes
 ) -> None:
-    """Adds to `dvalues` and, unless it is empty, to `dx`."""
-    count = len(rows) - 1
+    """Adds to `dvalues` and `dx`. Both gradients come from one load of the output's."""
+    starts, rows, offsets, origins = layout
     for position, origin in enumerate(origins):
-        for row in range(count):
-            gradient = load(dy, (position * count + row) * len(lanes), lanes)
-            for k in range(rows[row], rows[row + 1]):
-                at = origin + offsets[k]
-                dvalues[k] += dot(gradient, load(x, at, lanes))
-                if len(dx):
-                    store(dx, at, scaled_sum(values[k], gradient, load(dx, at, lanes)))
+        gradients = dy[position]
+        for segment in range(len(offsets)):
+            at = (origin + offsets[segment]) * len(lanes)
+            column, total = load(x, at, lanes), zeros(lanes)
+            for k in range(starts[segment], starts[segment + 1]):
+                gradient = load(gradients, rows[k] * len(lanes), lanes)
+                total = scaled_sum(values[k], gradient, total)
+                dvalues[k] += dot(gradient, column)
+            store(dx, at, scaled_sum(1.0, total, load(dx, at, lanes)))
+
+
+@numba.njit(cache=True, nogil=True)
+def into_panel(examples: Array, panel: Array) -> None:
+    """Transposes, and fills the spare lanes with zeros."""
+    for feature in range(panel.shape[0]):
+        for lane in range(len(examples)):
+            panel[feature, lane] = examples[lane, feature]
+        for lane in range(len(examples), panel.shape[1]):
+            panel[feature, lane] = 0
+
+
+@numba.njit(cache=True, nogil=True)
+def from_panel(panel: Array, examples: Array) -> None:
+    for first in range(0, len(panel), 64):  # in pieces that stay in the cache while each lane is read
+        for lane in range(len(examples)):
+            for feature in range(first, min(first + 64, len(panel))):
+                examples[lane, feature] = panel[feature, lane]

@@ -1,24 +1,30 @@
 """Stands a vector of active weights in for a layer's dense one, for the length of a task."""
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
 from covey.core.examples import Array
+from covey.core.learner import Lesson, Trained
+from covey.learners.torch.runner import Runner
 from covey.learners.torch.sparse.products import Pattern, Window, csr_product, kernel_product
 from covey.learners.torch.tensors import to_tensor
 
 
-def pattern_of(layer: nn.Module, active: Array) -> Pattern:
-    if isinstance(layer, nn.Conv2d):
-        return Pattern(active, Window(tuple(layer.weight.shape), layer.stride, layer.dilation))  # type: ignore[arg-type]
-    assert isinstance(layer, nn.Linear)
-    return Pattern(active, Window((layer.out_features, layer.in_features, 1, 1)))
+def pattern_of(layer: nn.Linear | nn.Conv2d, active: Array, kernels: bool) -> Pattern:
+    """For the numba `kernels`, or else for torch's."""
+    if isinstance(layer, nn.Linear):
+        return Pattern(active, Window((layer.out_features, layer.in_features, 1, 1)), kernels)
+    return Pattern(active, Window(tuple(layer.weight.shape), layer.stride, layer.dilation), kernels)  # type: ignore[arg-type]
 
 
 class SparseLayer:
-    """If `recording`, it keeps each pass's inputs and output gradients, from which `gradient` comes."""
+    """`values` are in the pattern's order. If `recording`, it keeps what `gradient` is computed from."""
 
     def __init__(
         self,
@@ -31,7 +37,7 @@ class SparseLayer:
         self.layer, self._pattern, self._recording = layer, pattern, recording
         self._layout = torch.channels_last if channels_last else torch.contiguous_format
         self.values = to_tensor(values).to(layer.weight.device, copy=True).requires_grad_()
-        self.product = kernel_product if self.values.device.type == "cpu" else csr_product
+        self._product = kernel_product if pattern.blocked else csr_product
         self._passes: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -41,7 +47,7 @@ class SparseLayer:
         else:
             height, width = (int(pixels) for pixels in layer.padding)
             x = functional.pad(input, (width, width, height, height)) if height or width else input
-        product = self.product(x, self.values, self._pattern)
+        product = self._product(x, self.values, self._pattern)
         if self._recording:
             product.register_hook(lambda gradient: self._passes.append((x.detach(), gradient.clone())))
         # Always a new tensor, which an in-place activation may then overwrite.
@@ -55,10 +61,45 @@ class SparseLayer:
         passes, self._passes, window = self._passes, [], self._pattern.window
         if not passes:
             return torch.zeros_like(self.layer.weight)
+        inputs, gradients = (torch.cat(parts) for parts in zip(*passes, strict=True))
         if isinstance(self.layer, nn.Linear):
-            inputs, gradients = (torch.cat(parts).flatten(1) for parts in zip(*passes, strict=True))
-            return gradients.T @ inputs
-        options = {"stride": window.stride, "dilation": window.dilation}
-        return torch.stack(
-            [conv2d_weight(x.contiguous(), window.shape, g.contiguous(), **options) for x, g in passes]
-        ).sum(0)
+            return gradients.flatten(1).T @ inputs.flatten(1)
+        if window.shape[2:] == (1, 1):  # strided, these can overrun in channels-last; see `layout`
+            inputs, gradients = inputs.contiguous(), gradients.contiguous()
+        dense: torch.Tensor = conv2d_weight(
+            inputs, window.shape, gradients, window.stride, 0, window.dilation
+        )
+        return dense
+
+
+def train_sparse(
+    runner: Runner,
+    patterns: dict[str, Pattern],
+    lesson: Lesson,
+    train: Callable[[Lesson, dict[str, SparseLayer]], Trained],
+) -> Trained:
+    """Runs `train` with the values in the kernels' order. `patterns` caches those of the latest mask."""
+    asked, layers = lesson.adjustments, {}
+
+    def reordered(name: str, values: Array) -> Array:
+        return values.take(patterns[name].order) if name in asked.sparse else values
+
+    def restored(name: str, values: Array) -> Array:
+        if name not in asked.sparse:
+            return values
+        result = np.empty_like(values)
+        result[patterns[name].order] = values
+        return result
+
+    owners: dict[str, Any] = {
+        name: runner.module.get_submodule(name.rpartition(".")[0]) for name in asked.sparse
+    }
+    for name, active in asked.sparse.items():
+        if name not in patterns or patterns[name].active is not active:
+            patterns[name] = pattern_of(owners[name], active, kernels=runner.device.type == "cpu")
+    lesson = lesson.mapped(reordered)
+    for name, owner in owners.items():
+        layers[name] = SparseLayer(
+            owner, patterns[name], lesson.weights[name], runner.feeding.channels_last, bool(asked.importance)
+        )
+    return train(lesson, layers).mapped(restored)

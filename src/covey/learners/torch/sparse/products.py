@@ -15,7 +15,8 @@ from covey.core.examples import Array
 from covey.learners.torch.sparse import kernels
 
 _VECTOR = 8
-_WIDEST_PANEL = 32
+_WIDEST_PANEL = 24
+_BLOCK_ROWS = 256  # of the widest panel, they take 24 kB
 
 
 @dataclass(frozen=True)
@@ -31,78 +32,70 @@ class Window:
 
 
 class Pattern:
-    """Where the active weights are, by row."""
+    """Where the active weights are. `order` takes values from row-major order to the kernels' own."""
 
-    def __init__(self, active: Array, window: Window) -> None:
-        self.window, self.active = window, active
+    def __init__(self, active: Array, window: Window, blocked: bool) -> None:
+        self.window, self.active, self.blocked = window, active, blocked
         self.width = int(np.prod(window.shape[1:]))
-        self.rows = np.searchsorted(active, np.arange(window.shape[0] + 1) * self.width).astype(np.uint32)
-        self.columns = (
-            active - np.repeat(np.arange(window.shape[0]) * self.width, np.diff(self.rows))
-        ).astype(np.int32)
-        self._layouts: dict[tuple[int, ...], tuple[Array, Array]] = {}
+        rows, self.columns = np.divmod(active, self.width)
+        if not blocked:
+            self.order = np.arange(len(active))
+            self.starts = np.searchsorted(rows, np.arange(window.shape[0] + 1))
+            return
+        keys = rows // _BLOCK_ROWS * self.width + self.columns
+        self.order = np.argsort(keys, kind="stable")
+        segments, starts = np.unique(keys[self.order], return_index=True)
+        self.starts, self.columns = np.append(starts, len(active)).astype(np.uint64), segments % self.width
+        self._rows = rows[self.order].astype(np.uint32)
 
-    def layout(self, height: int, width: int, lanes: int) -> tuple[Array, Array]:
-        """Each weight's offset and each output position's origin, in an input of (c, h, w, lanes)."""
-        if (height, width, lanes) not in self._layouts:
-            window = self.window
-            channel, row, column = np.indices(window.shape[1:]).reshape(3, -1)
-            offsets = (channel * height + row * window.dilation[0]) * width + column * window.dilation[1]
-            top, left = np.indices(window.output_size((height, width))).reshape(2, -1)
-            origins = top * window.stride[0] * width + left * window.stride[1]
-            self._layouts[height, width, lanes] = (
-                (offsets * lanes).astype(np.uint32)[self.columns],
-                origins * lanes,
-            )
-        return self._layouts[height, width, lanes]
+    def layout(self, height: int, width: int) -> kernels.Layout:
+        """For an input of this size, with its channels last."""
+        window, channels = self.window, self.window.shape[1]
+        channel, row, column = np.indices(window.shape[1:]).reshape(3, -1)
+        offsets = (row * window.dilation[0] * width + column * window.dilation[1]) * channels + channel
+        top, left = np.indices(window.output_size((height, width))).reshape(2, -1)
+        origins = (top * window.stride[0] * width + left * window.stride[1]) * channels
+        return self.starts, self._rows, offsets[self.columns], origins
 
 
 class KernelProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
-        count, panels = len(x), -(-len(x) // _WIDEST_PANEL)
-        lanes = -(-count // (panels * _VECTOR)) * _VECTOR
-        offsets, origins = pattern.layout(x.shape[2], x.shape[3], lanes)
-        inputs = _panels(x, panels, lanes, (1, 2, 3))
-        outputs = torch.empty(
-            panels, *pattern.window.output_size(x.shape[2:]), pattern.window.shape[0], lanes
-        )
-        ctx.arguments = arguments = (pattern.rows, offsets, values.detach().numpy(), origins)
-        for panel, result in zip(inputs.flatten(1).numpy(), outputs.flatten(1).numpy(), strict=True):
-            kernels.forward(*arguments, panel, result, (0,) * lanes)
-        ctx.inputs = inputs
-        # Channels last, like the dense layers around it.
-        result = torch.empty(count, *outputs.shape[1:4])
-        for panel, rows in zip(outputs, result.split(lanes), strict=False):
-            rows.copy_(panel.movedim(-1, 0)[: len(rows)])
-        return result.permute(0, 3, 1, 2)
+        panels = -(-len(x) // _WIDEST_PANEL)
+        lanes = -(-len(x) // (panels * _VECTOR)) * _VECTOR
+        ctx.layout, ctx.values, ctx.shape = pattern.layout(*x.shape[2:]), values.detach().numpy(), x.shape
+        ctx.inputs, (height, width) = _panels(x, lanes), pattern.window.output_size(x.shape[2:])
+        outputs = torch.zeros(len(ctx.inputs), height * width, pattern.window.shape[0] * lanes).numpy()
+        for panel, output in zip(ctx.inputs, outputs, strict=True):
+            kernels.forward(ctx.layout, ctx.values, panel, output, (0,) * lanes)
+        return _examples(outputs, (len(x), pattern.window.shape[0], height, width), lanes)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor, None]:
-        inputs = ctx.inputs
-        panels, lanes = len(inputs), inputs.shape[-1]
-        dx = torch.zeros_like(inputs) if ctx.needs_input_grad[0] else torch.empty(panels, 0)
-        dvalues = torch.zeros(len(ctx.arguments[2]))
-        flat = (
-            tensor.flatten(1).numpy() for tensor in (inputs, _panels(gradient, panels, lanes, (2, 3, 1)), dx)
-        )
-        for panel, dy, dpanel in zip(*flat, strict=True):
-            rows, offsets, values, origins = ctx.arguments
-            kernels.backward(rows, offsets, values, origins, panel, dy, dvalues.numpy(), dpanel, (0,) * lanes)
-        if not ctx.needs_input_grad[0]:
-            return None, dvalues, None
-        return (
-            dx.permute(0, 4, 2, 3, 1).flatten(0, 1)[: len(gradient)].contiguous().permute(0, 3, 1, 2),
-            dvalues,
-            None,
-        )
+        inputs, lanes = ctx.inputs, ctx.inputs.shape[-1]
+        dx, dvalues = torch.zeros(inputs.shape).numpy(), torch.zeros(len(ctx.values))
+        for panel, dy, dpanel in zip(inputs, _panels(gradient, lanes), dx, strict=True):
+            by_position = dy.reshape(gradient.shape[2:].numel(), -1)
+            kernels.backward(
+                ctx.layout, ctx.values, panel, by_position, dvalues.numpy(), dpanel, (0,) * lanes
+            )
+        return _examples(dx, ctx.shape, lanes) if ctx.needs_input_grad[0] else None, dvalues, None
 
 
-def _panels(x: torch.Tensor, panels: int, lanes: int, axes: tuple[int, int, int]) -> torch.Tensor:
-    """The examples in panels of `lanes`, innermost, and filled up with zeros."""
-    result = torch.zeros(panels, *(x.shape[axis] for axis in axes), lanes)
-    for panel, examples in zip(result, x.detach().split(lanes), strict=False):
-        panel[..., : len(examples)] = examples.permute(*axes, 0)
+def _panels(x: torch.Tensor, lanes: int) -> Array:
+    """By panel, then position and channel, then example. Allocated by torch, which aligns to cache lines."""
+    examples = x.detach().permute(0, 2, 3, 1).contiguous().flatten(1).numpy()
+    panels = torch.empty(-(-len(x) // lanes), examples.shape[1], lanes).numpy()
+    for number, panel in enumerate(panels):
+        kernels.into_panel(examples[number * lanes :][:lanes], panel)
+    return panels
+
+
+def _examples(panels: Array, shape: tuple[int, ...], lanes: int) -> torch.Tensor:
+    result = torch.empty(shape, memory_format=torch.channels_last)
+    examples = result.permute(0, 2, 3, 1).view(len(result), -1).numpy()
+    for number, panel in enumerate(panels):
+        kernels.from_panel(panel.reshape(-1, lanes), examples[number * lanes :][:lanes])
     return result
 
 
@@ -113,7 +106,7 @@ class CsrProduct(torch.autograd.Function):
     def forward(ctx: Any, columns: torch.Tensor, values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
         rows, places = (
             torch.tensor(part.astype(np.int32), device=values.device)
-            for part in (pattern.rows, pattern.columns)
+            for part in (pattern.starts, pattern.columns)
         )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse")

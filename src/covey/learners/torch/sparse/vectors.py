@@ -1,9 +1,10 @@
 """Explicit float32 vectors for numba, which would not vectorise loops over gathered rows by itself.
 
-A vector's width is a compile-time property, so it is passed as the length of a tuple, `lanes`. LLVM splits
-a wide vector over as many registers as the processor needs.
+A vector's width is a compile-time multiple of 8, so it is passed as the length of a tuple, `lanes`. It is
+held as separate registers of 8, because LLVM takes a vector of 24 apart into scalars in a loop.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -11,29 +12,37 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+_REGISTER = ir.VectorType(ir.FloatType(), 8)
+_INDEX = ir.IntType(32)
+_FUSED = ("contract",)
+
 
 class Vector(types.Type):
     def __init__(self, width: int) -> None:
-        self.width = width
+        self.registers = width // 8
         super().__init__(f"Vector{width}")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
-        super().__init__(manager, kind, ir.VectorType(ir.FloatType(), kind.width))
+        super().__init__(manager, kind, ir.ArrayType(_REGISTER, kind.registers))
 
 
-def _pointer(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, vector: Vector) -> Any:
-    first = builder.gep(context.make_array(array_type)(context, builder, array).data, [offset])
-    return builder.bitcast(first, context.get_value_type(vector).as_pointer())
+def _pointers(context: Any, builder: Any, kind: Any, array: Any, offset: Any, vector: Vector) -> list[Any]:
+    first = builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+    return [
+        builder.bitcast(builder.gep(first, [_INDEX(8 * n)]), _REGISTER.as_pointer())
+        for n in range(vector.registers)
+    ]
 
 
-def _splat(builder: Any, value: Any, width: int) -> Any:
-    one = builder.insert_element(
-        ir.Constant(ir.VectorType(value.type, width), None), value, ir.IntType(32)(0)
-    )
-    return builder.shuffle_vector(one, one, ir.Constant(ir.VectorType(ir.IntType(32), width), None))
+def _pairs(builder: Any, first: Any, second: Any) -> Iterable[tuple[Any, Any]]:
+    return zip(cgutils.unpack_tuple(builder, first), cgutils.unpack_tuple(builder, second), strict=True)
+
+
+def _multiply_add(builder: Any, first: Any, second: Any, addend: Any) -> Any:
+    return builder.fadd(builder.fmul(first, second, flags=_FUSED), addend, flags=_FUSED)
 
 
 @intrinsic
@@ -47,7 +56,8 @@ def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
     vector = Vector(lanes.count)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_pointer(context, builder, array, args[0], args[1], vector), align=4)
+        pointers = _pointers(context, builder, array, args[0], args[1], vector)
+        return cgutils.pack_array(builder, [builder.load(pointer, align=4) for pointer in pointers])
 
     return vector(array, types.intp, lanes), generate
 
@@ -55,7 +65,8 @@ def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _pointer(context, builder, array, args[0], args[1], vector), align=4)
+        for number, pointer in enumerate(_pointers(context, builder, array, args[0], args[1], vector)):
+            builder.store(builder.extract_value(args[2], number), pointer, align=4)
 
     return types.void(array, types.intp, vector), generate
 
@@ -65,8 +76,10 @@ def scaled_sum(_: Any, scale: Any, vector: Any, addend: Any) -> Any:
     """scale * vector + addend"""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        product = builder.fmul(_splat(builder, args[0], vector.width), args[1], flags=["contract"])
-        return builder.fadd(product, args[2], flags=["contract"])
+        one = builder.insert_element(ir.Constant(_REGISTER, None), args[0], _INDEX(0))
+        spread = builder.shuffle_vector(one, one, ir.Constant(ir.VectorType(_INDEX, 8), None))
+        sums = [_multiply_add(builder, spread, *pair) for pair in _pairs(builder, args[1], args[2])]
+        return cgutils.pack_array(builder, sums)
 
     return vector(types.float32, vector, addend), generate
 
@@ -74,15 +87,11 @@ def scaled_sum(_: Any, scale: Any, vector: Any, addend: Any) -> Any:
 @intrinsic
 def dot(_: Any, first: Any, second: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def eight(vector: Any, start: int) -> Any:
-            lanes = ir.Constant(ir.VectorType(ir.IntType(32), 8), list(range(start, start + 8)))
-            return builder.shuffle_vector(vector, vector, lanes)
-
-        total = builder.fmul(eight(args[0], 0), eight(args[1], 0))
-        for start in range(8, first.width, 8):
-            product = builder.fmul(eight(args[0], start), eight(args[1], start), flags=["contract"])
-            total = builder.fadd(product, total, flags=["contract"])
-        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), total.type])
+        leading, *others = _pairs(builder, *args)
+        total = builder.fmul(*leading)
+        for pair in others:
+            total = _multiply_add(builder, *pair, total)
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _REGISTER])
         reduce = cgutils.get_or_insert_function(builder.module, kind, "llvm.vector.reduce.fadd.v8f32")
         return builder.call(reduce, [ir.FloatType()(-0.0), total], fastmath=["reassoc"])
 
