@@ -1,8 +1,8 @@
 """What the core asks of a tensor library. Changes to training are data, so each library needs one loop."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 import numpy as np
@@ -12,6 +12,8 @@ from covey.core.examples import Array, Examples
 from covey.core.local import Local
 from covey.core.schema import Tensors
 
+Change = Callable[[str, Array], Array]  # of a tensor, given its name
+Squaring = Literal["task", "step"]
 OptimizerState = dict[str, Tensors]  # by slot, such as "momentum", then by tensor name
 
 # For each multiply-add of the forward pass.
@@ -33,6 +35,10 @@ class Adjustments:
     momentum: dict[str, float] = field(default_factory=dict)  # in place of the plan's
     sum_gradients: set[str] = field(default_factory=set)  # of the loss alone, over the steps
     start_gradient: set[str] = field(default_factory=set)  # on all examples, before the first step
+    importance: Squaring | None = None  # squared gradients of all weights, pruned ones too
+    masks: Tensors = field(default_factory=dict)  # weights outside them are zero, and stay so
+    # The flat indices of active weights. Such a tensor comes as their values, as do its moments and shifts.
+    sparse: Tensors = field(default_factory=dict)
 
     def add_shift(self, shift: Tensors, after_optimizer: bool = False) -> None:
         total = self.step_shift if after_optimizer else self.shift
@@ -53,6 +59,20 @@ class Lesson:
     optimizer_state: OptimizerState = field(default_factory=dict)
     return_state: bool = False
 
+    def mapped(self, change: Change) -> "Lesson":
+        """With every array that is shaped like a weight put through `change`."""
+        asked = self.adjustments
+        adjustments = replace(
+            asked,
+            anchor=_mapped(change, asked.anchor) if asked.pull else {},
+            shift=_mapped(change, asked.shift),
+            step_shift=_mapped(change, asked.step_shift),
+        )
+        state = {slot: _mapped(change, tensors) for slot, tensors in self.optimizer_state.items()}
+        return replace(
+            self, weights=_mapped(change, self.weights), adjustments=adjustments, optimizer_state=state
+        )
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -63,6 +83,17 @@ class Trained:
     correct: Array  # each batch's count, NaN without classes
     optimizer_state: OptimizerState = field(default_factory=dict)
     gradient_sums: Tensors = field(default_factory=dict)
+    importance: Tensors = field(default_factory=dict)  # in the full model's coordinates
+
+    def mapped(self, change: Change) -> "Trained":
+        state = {slot: _mapped(change, tensors) for slot, tensors in self.optimizer_state.items()}
+        sums = _mapped(change, self.gradient_sums)
+        return replace(self, weights=_mapped(change, self.weights), optimizer_state=state, gradient_sums=sums)
+
+
+def _mapped(change: Change, tensors: Tensors) -> Tensors:
+    # An optimiser's step count has no axes, and passes through.
+    return {name: change(name, values) if values.ndim else values for name, values in tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -101,9 +132,7 @@ class Samples:
     operations: float
 
 
-class Learner(Protocol):
-    """Holds a model's code and its frozen tensors. Results never depend on earlier calls."""
-
+class Trainer(Protocol):
     def train(self, lesson: Lesson) -> Trained: ...
 
     def gradient(self, lesson: Lesson) -> Tensors:
@@ -111,6 +140,10 @@ class Learner(Protocol):
         ...
 
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score: ...
+
+
+class Learner(Trainer, Protocol):
+    """Holds a model's code and its frozen tensors. Results never depend on earlier calls."""
 
     def predict(self, weights: Tensors, batches: Iterable[Batch]) -> Array: ...
 

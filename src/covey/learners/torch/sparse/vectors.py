@@ -1,0 +1,98 @@
+"""Explicit float32 vectors for numba, which would not vectorise loops over gathered rows by itself.
+
+A vector's width is a compile-time multiple of 8, so it is passed as the length of a tuple, `lanes`. It is
+held as separate registers of 8, because LLVM takes a vector of 24 apart into scalars in a loop.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+_REGISTER = ir.VectorType(ir.FloatType(), 8)
+_INDEX = ir.IntType(32)
+_FUSED = ("contract",)
+
+
+class Vector(types.Type):
+    def __init__(self, width: int) -> None:
+        self.registers = width // 8
+        super().__init__(f"Vector{width}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.ArrayType(_REGISTER, kind.registers))
+
+
+def _pointers(context: Any, builder: Any, kind: Any, array: Any, offset: Any, vector: Vector) -> list[Any]:
+    first = builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+    return [
+        builder.bitcast(builder.gep(first, [_INDEX(8 * n)]), _REGISTER.as_pointer())
+        for n in range(vector.registers)
+    ]
+
+
+def _pairs(builder: Any, first: Any, second: Any) -> Iterable[tuple[Any, Any]]:
+    return zip(cgutils.unpack_tuple(builder, first), cgutils.unpack_tuple(builder, second), strict=True)
+
+
+def _multiply_add(builder: Any, first: Any, second: Any, addend: Any) -> Any:
+    return builder.fadd(builder.fmul(first, second, flags=_FUSED), addend, flags=_FUSED)
+
+
+@intrinsic
+def zeros(_: Any, lanes: Any) -> Any:
+    vector = Vector(lanes.count)
+    return vector(lanes), lambda context, *_: ir.Constant(context.get_value_type(vector), None)
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
+    vector = Vector(lanes.count)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointers = _pointers(context, builder, array, args[0], args[1], vector)
+        return cgutils.pack_array(builder, [builder.load(pointer, align=4) for pointer in pointers])
+
+    return vector(array, types.intp, lanes), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for number, pointer in enumerate(_pointers(context, builder, array, args[0], args[1], vector)):
+            builder.store(builder.extract_value(args[2], number), pointer, align=4)
+
+    return types.void(array, types.intp, vector), generate
+
+
+@intrinsic
+def scaled_sum(_: Any, scale: Any, vector: Any, addend: Any) -> Any:
+    """scale * vector + addend"""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        one = builder.insert_element(ir.Constant(_REGISTER, None), args[0], _INDEX(0))
+        spread = builder.shuffle_vector(one, one, ir.Constant(ir.VectorType(_INDEX, 8), None))
+        sums = [_multiply_add(builder, spread, *pair) for pair in _pairs(builder, args[1], args[2])]
+        return cgutils.pack_array(builder, sums)
+
+    return vector(types.float32, vector, addend), generate
+
+
+@intrinsic
+def dot(_: Any, first: Any, second: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        leading, *others = _pairs(builder, *args)
+        total = builder.fmul(*leading)
+        for pair in others:
+            total = _multiply_add(builder, *pair, total)
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _REGISTER])
+        reduce = cgutils.get_or_insert_function(builder.module, kind, "llvm.vector.reduce.fadd.v8f32")
+        return builder.call(reduce, [ir.FloatType()(-0.0), total], fastmath=["reassoc"])
+
+    return types.float32(first, second), generate
