@@ -13,8 +13,8 @@ BASE = {
     "local_steps": 30,
     "batch_size": 20,
     "lr": 0.1,
-    "rounds": 150,
-    "eval_every": 15,
+    "rounds": 120,
+    "eval_every": 30,
 }
 VARIANTS = {"no safeguard": {}, "clip=2": {"clip": 2}}
 

@@ -19,7 +19,6 @@ BASE = {
 ALGORITHMS = ("fedavg", "fedasync", "fedbuff", "asyncdrop", "hetero-asyncdrop")
 METHODS = {name: {"algorithm": name} for name in ALGORITHMS} | {
     "asyncdrop, width=0.5": {"algorithm": "asyncdrop", "width": 0.5},
-    "asyncdrop, width=auto in 0.3 s": {"algorithm": "asyncdrop", "width": "auto", "target_seconds": 0.3},
 }
 RATES = (0.15, 0.05)
 # One further choice each, of how far a reply moves the model.
