@@ -1,11 +1,14 @@
 import json
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 from small import command
 from typer.testing import CliRunner
 
+import covey
 from covey.algorithms import ALGORITHMS
 from covey.cli.main import app
 
@@ -20,6 +23,15 @@ def test_the_demo_trains_uneven_non_iid_clients_past_75_percent(tmp_path):
     assert "(dirichlet:0.5), edge fleet" in done.stdout
     assert "\x1b" not in done.stdout
     assert f"{summary['accuracy']:.1%}" in (folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_readmes_python_example_runs(tmp_path, monkeypatch):
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    code, names = readme.split("```python")[1].split("```")[0], {}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(covey, "run", partial(covey.run, engine="inline"), raising=False)
+    exec(code, names)
+    assert names["result"].accuracy > 0.5
 
 
 def test_help_and_listing_load_no_tensor_library():
@@ -37,6 +49,7 @@ def test_list_names_everything():
     ("arguments", "status", "message"),
     [
         ("run missing.toml", 2, "does not exist"),
+        ("run empty.toml", 2, "holds no settings"),
         ("run dmeo", 2, "Did you mean 'demo'"),
         ("run --data missing.npz", 2, "no file or folder"),
         ("run --set lr", 2, "KEY=VALUE"),
@@ -50,6 +63,7 @@ def test_list_names_everything():
 )
 def test_a_mistake_gives_one_message_and_its_exit_status(tmp_path, monkeypatch, arguments, status, message):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.toml").touch()
     done = CliRunner().invoke(app, arguments.split(), catch_exceptions=False)
     assert done.exit_code == status
     assert message in done.stderr

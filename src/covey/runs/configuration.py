@@ -58,8 +58,9 @@ def read_settings(source: str | os.PathLike[str]) -> Values:
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f'{path} is not valid TOML: {error}. Lines look like lr = 0.05 or model = "cnn", with straight '
-            "quotes, and a Windows path goes in 'single quotes'."
+            "quotes and plain spaces, and a Windows path goes in 'single quotes'."
         ) from error
+    require(table, f"{path} holds no settings. Add some, such as lr = 0.05, or leave the file out.")
     if sections := [key for key, value in table.items() if isinstance(value, dict)]:
         raise InputError(f"{path} has a section [{sections[0]}]. Settings need none: remove that line.")
     return anchored(respelled(table), path.parent)
