@@ -1,4 +1,5 @@
 import errno
+import itertools
 import os
 import shutil
 import signal
@@ -78,17 +79,20 @@ def test_ctrl_c_and_kill_on_the_real_command(run, tmp_path):
     settings = {
         "algorithm": "fedbuff",
         "data": tmp_path / "data.npz",
-        "rounds": 60,
+        "rounds": 10**6,
         "clients": 4,
         "fleet": "edge",
     }
     folder = tmp_path / "broken"
     flags = [f"--{name}={value}" for name, value in settings.items()]
     start = ["run", *flags, "--workers=1", "--set=checkpoint_seconds=0.05", f"--out={folder}"]
-    for arguments, round_, number in ((start, 10, signal.SIGINT), (["resume", folder], 30, signal.SIGKILL)):
+    for arguments, lines, number in (
+        (start, 10, signal.SIGINT),
+        (["resume", folder, "--workers=1"], 20, signal.SIGKILL),
+    ):
         line = [sys.executable, "-m", "covey", *arguments]
         with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-            next(text for text in process.stdout if text.startswith(f"round {round_}/"))
+            next(itertools.islice(process.stdout, lines, None))
             time.sleep(0.01)
             process.send_signal(number)
             # The workers share this pipe, so it ends only if they do too.
@@ -99,7 +103,9 @@ def test_ctrl_c_and_kill_on_the_real_command(run, tmp_path):
                 f"Stopped. Continue with: covey resume {folder}\n",
             )
         assert not (folder / "summary.json").exists()
-    resumed, whole = covey.resume(folder, engine="inline", progress=False), run(**settings)
+    rounds = max(record.get("round", 0) for record in story(folder)) + 3
+    resumed = covey.resume(folder, rounds=rounds, engine="inline", progress=False)
+    whole = run(**settings | {"rounds": rounds})
     assert bits(resumed) == bits(whole)
     assert story(resumed) == story(whole)
 

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import nn
 from covey import RunError
 from covey.simulation.engines import transport
 from covey.simulation.engines.arena import Arena
+from covey.simulation.engines.processes import ProcessEngine
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -94,11 +96,35 @@ print(covey.run(model=Net(), rounds=2, per_round=2, workers=1, progress=False).a
     assert float(done.stdout.splitlines()[-1]) > 0.5
 
 
+def test_workers_do_not_run_far_ahead_of_a_slow_coordinator(run, monkeypatch):
+    backlogs, result = [], ProcessEngine.result
+
+    def slowly(engine, order):
+        time.sleep(0.01)
+        backlogs.append(len(engine._backlog))
+        return result(engine, order)
+
+    settings = {
+        "algorithm": "scaffold",
+        "model": "mlp",
+        "clients": 40,
+        "per_round": 40,
+        "deadline": 99,
+        "rounds": 1,
+        **BLOBS,
+    }
+    expected = bits(run(**settings))
+    monkeypatch.setattr("covey.simulation.engines.processes._BACKLOG_BYTES", 1)
+    monkeypatch.setattr(ProcessEngine, "result", slowly)
+    assert bits(run(engine="processes", workers=1, **settings)) == expected
+    assert 0 < max(backlogs) <= 2
+
+
 def test_shared_memory_is_reused_only_once_an_array_and_its_views_are_gone():
     arena, released = Arena.create(), []
     publish, array = transport.Publisher(arena), np.arange(10_000.0).reshape(100, 100).T
     message = transport.dumps({"a": array, "again": array}, publish)
-    place, received = publish(array), transport.loads(message, arena, released.append)
+    place, received = publish(array), transport.loads(message, arena, released.append)[0]
     assert len(message) < 500
     np.testing.assert_array_equal(received["a"], array)
     row = received["again"][3]

@@ -10,6 +10,7 @@ from covey.core.slots.view import Projection
 _OPERATIONS_PER_PARAMETER = 2000
 _LARGEST = 20
 _FEWEST_BLOCKS = 4
+_MOST_STATE_VALUES = 4_000_000  # clients' state is not summed, so a block brings back each one's
 
 
 def block_size(plan: Plan, schema: Schema, examples: Array) -> int:
@@ -19,4 +20,6 @@ def block_size(plan: Plan, schema: Schema, examples: Array) -> int:
     typical = max(int(examples.sum() // (examples > 0).sum()), 1)
     operations = max(planned_operations(plan, Projection(schema), typical), 1)
     enough = int(_OPERATIONS_PER_PARAMETER * schema.parameters / operations)
-    return max(min(enough, _LARGEST, plan.schedule.per_round // _FEWEST_BLOCKS), 1)
+    stateful = plan.local.keep_optimizer or plan.side_data(schema)
+    largest = min(_LARGEST, _MOST_STATE_VALUES // schema.parameters) if stateful else _LARGEST
+    return max(min(enough, largest, plan.schedule.per_round // _FEWEST_BLOCKS), 1)

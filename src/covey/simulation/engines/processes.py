@@ -33,6 +33,7 @@ _ONE_THREAD = dict.fromkeys(
 # glibc otherwise returns each large gradient to the system, and every step faults its pages in again.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 31)}
 _CRASHES_PER_JOB = 3
+_BACKLOG_BYTES = 128 << 20  # of results not yet asked for, beyond which workers stop running ahead
 
 Answers = queue.SimpleQueue[tuple["_Worker", bytes | None]]
 
@@ -87,6 +88,7 @@ class ProcessEngine(Engine):
         self._publish = transport.Publisher(self._arena)
         self._answers: Answers = queue.SimpleQueue()
         self._waiting: list[tuple[tuple[float, ...], int, Order]] = []
+        self._backlog: dict[Order, int] = {}
         self._numbers = itertools.count()
         self._workers = [
             self._spawn(device) for device in itertools.islice(itertools.cycle(devices), workers)
@@ -113,12 +115,17 @@ class ProcessEngine(Engine):
         while True:
             while not self._answers.empty():
                 self._take(*self._answers.get())
-            self._assign()
+            self._backlog.pop(order, None)
+            self._assign(awaited=order)
             if order.make is None:
                 return order.result
             # With a timeout, because on Windows an endless wait cannot be interrupted.
             with contextlib.suppress(queue.Empty):
                 self._take(*self._answers.get(timeout=1))
+
+    def cancel(self, order: Order) -> None:
+        super().cancel(order)
+        self._backlog.pop(order, None)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -133,8 +140,10 @@ class ProcessEngine(Engine):
     def _enqueue(self, order: Order) -> None:
         heapq.heappush(self._waiting, (order.priority, next(self._numbers), order))
 
-    def _assign(self) -> None:
+    def _assign(self, awaited: Order) -> None:
         while self._waiting:
+            if sum(self._backlog.values()) > _BACKLOG_BYTES and not self._is_waiting(awaited):
+                return
             worker = min(self._workers, key=lambda worker: len(worker.jobs))
             # A second job keeps a worker busy while the coordinator works, but the last few go only to
             # idle workers, so that none is left with two while another has none.
@@ -147,14 +156,20 @@ class ProcessEngine(Engine):
                 freed = [worker.freed.popleft() for _ in range(len(worker.freed))]
                 worker.send(pickle.dumps((freed, transport.dumps(job, self._publish))))
 
+    def _is_waiting(self, order: Order) -> bool:
+        running = (job[0] for worker in self._workers for job in worker.jobs)
+        return order.make is not None and order not in running
+
     def _take(self, worker: _Worker, answer: bytes | None) -> None:
         if answer is None:
             self._replace(worker)
             return
         order, _ = worker.jobs.popleft()
-        order.result, failure = transport.loads(answer, worker.arena, worker.freed.append)
+        (order.result, failure), size = transport.loads(answer, worker.arena, worker.freed.append)
         if failure:
             raise RunError(f"A worker failed with {failure}. To see where, use --engine inline.")
+        if order.make is not None:  # or it was cancelled, and nobody will ask
+            self._backlog[order] = size
         order.make = None
 
     def _replace(self, dead: _Worker) -> None:

@@ -47,11 +47,14 @@ def dumps(value: Any, share: Callable[[Array], Place]) -> bytes:
     return written.getvalue()
 
 
-def loads(message: bytes, arena: Arena, release: Callable[[Place], None] | None = None) -> Any:
-    """Shared arrays are read-only. `release` is called with each one's place once it is no longer used."""
+def loads(message: bytes, arena: Arena, release: Callable[[Place], None] | None = None) -> tuple[Any, int]:
+    """The value, and the bytes of its shared arrays.
+
+    They are read-only. `release` is called with each one's place once it is no longer used.
+    """
     unpickler = _Unpickler(io.BytesIO(message))
-    unpickler.arena, unpickler.release = arena, release
-    return unpickler.load()
+    unpickler.arena, unpickler.release, unpickler.sizes = arena, release, []
+    return unpickler.load(), sum(unpickler.sizes)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -80,16 +83,18 @@ def _importable(module: str) -> bool:
 class _Unpickler(pickle.Unpickler):
     arena: Arena
     release: Callable[[Place], None] | None
+    sizes: list[int]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) != (__name__, _shared.__name__):
             return super().find_class(module, name)
         # Not a bound method: the unpickler's memo would then be a cycle that keeps every array alive.
-        arena, release = self.arena, self.release
+        arena, release, sizes = self.arena, self.release, self.sizes
 
         def view(where: tuple[int, ...], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
             flat = arena.flat(Place(*where), shape, dtype)
             flat.flags.writeable = False
+            sizes.append(flat.nbytes)
             if release:
                 weakref.finalize(flat, release, Place(*where))
             return flat.reshape(shape)

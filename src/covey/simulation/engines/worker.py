@@ -26,8 +26,8 @@ def main(inbound: str, outbound: str, device: str, preload: str) -> None:
         for place in freed:
             ours.free(place)
         try:
-            workshop = workshop or Workshop(transport.loads(setup, theirs), device)
-            answer = transport.dumps((workshop.run(transport.loads(job, theirs)), None), ours.put)
+            workshop = workshop or Workshop(transport.loads(setup, theirs)[0], device)
+            answer = transport.dumps((workshop.run(transport.loads(job, theirs)[0]), None), ours.put)
         except Exception as error:
             answer = transport.dumps((None, describe(error)), ours.put)
         transport.send(answers, answer)
