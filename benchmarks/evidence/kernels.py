@@ -1,6 +1,8 @@
 """A training step on sparse kernels, beside dense PyTorch and torch's CSR, on one thread."""
 
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +21,7 @@ from covey.learners.torch.sparse.layers import SparseLayer, pattern_of
 from covey.learners.torch.survey import survey
 from covey.models import describe_network
 from covey.parts.pruning.search import TimeModel, reconfigured
+from covey.simulation.engines.processes import KEEP_MEMORY
 
 DENSITIES = (0.3, 0.15, 0.1, 0.05)
 BATCH, STEPS, REPEATS = 20, 5, 5
@@ -110,6 +113,9 @@ def search_seconds() -> float:
 
 
 def main() -> None:
+    # The workers' allocator settings. They help dense PyTorch most, which allocates a large gradient each step.
+    if not KEEP_MEMORY.keys() <= os.environ.keys():
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | KEEP_MEMORY)
     torch.set_num_threads(1)
     convolution = nn.Conv2d(256, 256, 3, padding=1).to(memory_format=torch.channels_last)
     pixels = torch.randn(BATCH, 256, 8, 8).contiguous(memory_format=torch.channels_last)

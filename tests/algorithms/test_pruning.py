@@ -1,4 +1,8 @@
+import signal
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -206,6 +210,37 @@ def test_stopping_before_at_and_after_a_reconfiguration_gives_the_same_bits(run,
     assert story(resumed) == story(whole)
     assert len({density["overall"] for density in densities(whole)}) == 3
     assert whole.accuracy > 0.9
+
+
+KILLED = """
+import os, signal, sys
+import covey
+from covey.parts import Mask
+from small import BLOBS
+
+folder, fatal_round, revise = sys.argv[1], int(sys.argv[2]), Mask.revise
+
+def revise_and_die(view, schema, state, model, rounds):
+    revision = revise(view, schema, state, model, rounds)
+    if rounds == fatal_round:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return revision
+
+Mask.revise = revise_and_die
+covey.resume(folder, rounds=8, checkpoint_seconds=0, progress=False, **BLOBS)
+"""
+
+
+def test_a_kill_before_at_and_after_a_reconfiguration_gives_the_same_bits(run):
+    whole, folder = run(rounds=8, **ADAPTIVE), run(rounds=1, **ADAPTIVE).path
+    for fatal_round in "234":
+        ended = subprocess.run(
+            [sys.executable, "-c", KILLED, folder, fatal_round], cwd=Path(__file__).parents[1]
+        )
+        assert ended.returncode == -signal.SIGKILL
+    resumed = covey.resume(folder, progress=False, **BLOBS)
+    assert bits(resumed) == bits(whole)
+    assert story(resumed) == story(whole)
 
 
 def test_the_warm_up_importance_and_masks_are_charged(run):

@@ -31,7 +31,7 @@ _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
 # glibc otherwise returns each large gradient to the system, and every step faults its pages in again.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 31)}
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 31)}
 _CRASHES_PER_JOB = 3
 _BACKLOG_BYTES = 128 << 20  # of results not yet asked for, beyond which workers stop running ahead
 
@@ -48,7 +48,7 @@ class _Worker:
             [sys.executable, "-P", "-c", _BOOT, *arguments, device, preload],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**_KEEP_MEMORY, **os.environ, **_ONE_THREAD},
+            env={**KEEP_MEMORY, **os.environ, **_ONE_THREAD},
             pass_fds=() if sys.platform == "win32" else (shared.descriptor, self.arena.descriptor),
             # Out of reach of the terminal's Ctrl-C, which is the coordinator's to handle.
             process_group=None if sys.platform == "win32" else 0,

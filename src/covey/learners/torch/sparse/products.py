@@ -5,6 +5,7 @@ Inputs are (examples, channels, height, width), already padded. A linear layer's
 
 import warnings
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -43,12 +44,18 @@ class Pattern:
             self.starts = np.searchsorted(rows, np.arange(window.shape[0] + 1))
             return
         keys = rows // _BLOCK_ROWS * self.width + self.columns
-        self.order = np.argsort(keys, kind="stable")
-        segments, starts = np.unique(keys[self.order], return_index=True)
-        self.starts, self.columns = np.append(starts, len(active)).astype(np.uint64), segments % self.width
+        # Segments of one length go together, so that the processor predicts where each inner loop ends.
+        self.order = np.lexsort((keys, np.bincount(keys)[keys], rows // _BLOCK_ROWS))
+        keys = keys[self.order]
+        starts = np.flatnonzero(np.diff(keys, prepend=-1))
+        self.starts, self.columns = (
+            np.append(starts, len(active)).astype(np.uint64),
+            keys[starts] % self.width,
+        )
         self._rows = rows[self.order].astype(np.uint32)
+        self.layout = lru_cache(1)(self._layout)
 
-    def layout(self, height: int, width: int) -> kernels.Layout:
+    def _layout(self, height: int, width: int) -> kernels.Layout:
         """For an input of this size, with its channels last."""
         window, channels = self.window, self.window.shape[1]
         channel, row, column = np.indices(window.shape[1:]).reshape(3, -1)
