@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install format
+.PHONY: demo test test-all install format
 
 demo: install
 	$(BIN)/covey run
@@ -12,6 +12,9 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2
+
+test-all: install
+	$(BIN)/pytest -q -n 2 -m heavy
 
 format: install
 	$(BIN)/ruff check --fix .

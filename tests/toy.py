@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from covey.core import events, wire
+from covey.core import downloads, events, wire
 from covey.core.channels import ChannelGroup, ChannelMap, Member
 from covey.core.client import perform
 from covey.core.examples import ClientData, Examples
 from covey.core.learner import Score, Trained
 from covey.core.memory import edited
 from covey.core.messages import NO_TASK
+from covey.core.privacy import Secret
 from covey.core.roster import Timing
 from covey.core.schema import Schema, TensorSpec
 from covey.core.server import Server
@@ -117,7 +118,9 @@ class Federation:
         weights = weights or {"w": np.zeros(clients[0].y.shape[1])}
         self.plan, self.schema, self.learner = plan, schema or schema_of(weights), NumpyLearner(model)
         self.sites = [Site(examples) for examples in clients]
-        self.new_server = lambda: Server(plan, self.schema, weights, np.array([*map(len, clients)]), seed)
+        self.mirrors, self.downloaded = [{} for _ in clients], {}  # what the server knows each client to hold
+        sizes, secret = np.array([*map(len, clients)]), Secret(str(seed).encode())
+        self.new_server = lambda: Server(plan, self.schema, weights, sizes, seed, secret=secret)
         self.server = self.new_server()
         self.seconds = seconds or [1.0] * len(clients)
         self.lose, self.rng = lose, np.random.default_rng(seed)
@@ -142,13 +145,22 @@ class Federation:
                 case events.Dispatch(tickets):
                     for ticket in tickets:
                         self.push(self.now + self.seconds[ticket.client], 1, self.answer(ticket))
+                case events.Settled(ticket, events.Status.ACCEPTED) if ticket.task in self.downloaded:
+                    self.mirrors[ticket.client] = edited({}, self.downloaded.pop(ticket.task), self.schema)
                 case events.Wake(at):
                     self.push(self.now if at is None else at, 0 if at is None else 2, events.Woken())
                 case events.Halt(reason):
                     raise RuntimeError(reason)
 
     def answer(self, ticket):
-        task = wire.encode(self.server.task(ticket))
+        held, plan = self.mirrors[ticket.client], self.plan
+        task = self.server.task(ticket, held)
+        if plan.downlink_changes:
+            projection = plan.view.projection(self.schema, ticket.selection)
+            self.downloaded[ticket.task] = downloads.read(
+                plan, projection, ticket.selection, task.fields, held
+            ).edits
+        task = wire.encode(task)
         reply = wire.decode(self.sites[ticket.client].answer(self.plan, self.schema, self.learner, task))
         if self.rng.random() < self.lose:
             return events.Dropped(ticket.task, events.Status.LOST, "lost on the way")

@@ -113,7 +113,7 @@ def search_seconds() -> float:
 
 
 def main() -> None:
-    # The workers' allocator settings. They help dense PyTorch most, which allocates a large gradient each step.
+    # The workers' allocator settings help dense PyTorch most, which allocates a large gradient each step.
     if not KEEP_MEMORY.keys() <= os.environ.keys():
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | KEEP_MEMORY)
     torch.set_num_threads(1)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from covey.errors import CoveyError, InputError, RunError
 
 if TYPE_CHECKING:
-    from covey import algorithms, parts
+    from covey import algorithms, parts, slots
     from covey.api import resume, run
     from covey.api.result import Result
     from covey.core.local import Local
@@ -25,6 +25,7 @@ __all__ = [
     "parts",
     "resume",
     "run",
+    "slots",
 ]
 
 # Loaded on first use, so that `import covey` and `covey --help` are instant.
@@ -39,7 +40,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("algorithms", "parts"):
+    if name in ("algorithms", "parts", "slots"):
         return importlib.import_module(f"covey.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"covey.{_HOMES[name]}"), name)

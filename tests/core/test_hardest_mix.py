@@ -1,7 +1,4 @@
-"""Buffered asynchrony, sub-models, control variates, 8-bit messages and lost replies, all at once.
-
-The codec is written here against its slot alone, as a user's would be.
-"""
+"""Buffered asynchrony, sub-models, control variates, 8-bit messages and lost replies, all at once."""
 
 import numpy as np
 import pytest
@@ -10,18 +7,7 @@ from toy import Federation, sliceable, two_layer_problem, two_layers
 from covey.core.events import Status
 from covey.core.local import Local
 from covey.core.plan import Plan
-from covey.core.slots.codec import Codec, expect
-from covey.parts import Buffered, Channels, ControlVariates, Mean, Mix, Polynomial, Rounds
-
-
-class EightBits(Codec):
-    def encode(self, values, dtype, seed):
-        scale = np.array(np.abs(values).max() / 127 or 1.0)
-        return np.round(values / scale).astype(np.int8), scale
-
-    def decode(self, payload, shape, dtype):
-        expect(payload, (shape, np.int8), ((), np.float64))
-        return payload[0] * payload[1]
+from covey.parts import Buffered, Channels, ControlVariates, Mean, Mix, Polynomial, Quantised, Rounds
 
 
 def federation(schedule, merge):
@@ -30,8 +16,8 @@ def federation(schedule, merge):
         Local(lr=0.03, batch_size=4),
         view=Channels(),
         rules=[ControlVariates()],
-        downlink=EightBits(),
-        uplink=EightBits(),
+        downlink=Quantised(8),
+        uplink=Quantised(8),
         merge=merge,
     )
     weights, clients = two_layer_problem()

@@ -88,7 +88,7 @@ def test_sparse_and_dense_kernels_train_as_a_masked_plain_loop_does(options, squ
 
     # Two tasks with the optimiser's state carried over, the first on sparse kernels and the second on dense.
     dense = replace(
-        model.schema, tensors={n: replace(s, sparse_kernel=False) for n, s in model.schema.tensors.items()}
+        model.schema, tensors={n: replace(s, plain_layer=False) for n, s in model.schema.tensors.items()}
     )
     masked, learner, state = Masked(model.schema, active), model.learner("cpu", {}), {}
     weights = masked.project_all(start)
@@ -132,4 +132,4 @@ def test_a_weight_that_is_also_used_directly_stays_on_the_dense_kernel():
     batch = np.ones((2, 6), np.float32), np.arange(2)
     source = ModelSource(lambda: Direct(nn.Linear(6, 4), nn.Linear(4, 3)), (6,), 3, 0)
     schema = survey(source, batch, Local(), kernels=True)[0].schema
-    assert [name for name in schema.trainable if schema[name].sparse_kernel] == ["1.weight"]
+    assert [name for name in schema.trainable if schema[name].plain_layer] == ["1.weight"]

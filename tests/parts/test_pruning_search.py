@@ -8,8 +8,8 @@ from covey.core.masks import decode_masks, encode_masks
 from covey.core.messages import InvalidMessage
 from covey.parts import Adaptive
 from covey.parts.pruning.adaptive import fitted_costs
-from covey.parts.pruning.ranking import top
 from covey.parts.pruning.search import TimeModel, best_subset, reconfigured
+from covey.parts.ranking import top
 
 TIME = TimeModel(20.0, {"a": 1.0, "b": 0.3})
 

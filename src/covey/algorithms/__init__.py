@@ -9,6 +9,7 @@ from covey.algorithms.asynchronous import fedasync, fedbuff
 from covey.algorithms.averaging import fedadagrad, fedadam, fedavg, fedavgm, fedprox, fedyogi
 from covey.algorithms.drift import feddyn, fednova, fedpvr, scaffold
 from covey.algorithms.pruning import prunefl, static_prune
+from covey.algorithms.sketching import comfetch
 from covey.algorithms.submodels import asyncdrop, fedrolex, hetero_asyncdrop, heterofl
 from covey.core.plan import Plan
 
@@ -33,11 +34,13 @@ _RECIPES: tuple[Recipe, ...] = (
     fedrolex,
     prunefl,
     static_prune,
+    comfetch,
 )
 ALGORITHMS: Mapping[str, Recipe] = {recipe.__name__.replace("_", "-"): recipe for recipe in _RECIPES}
 
 __all__ = [
     "asyncdrop",
+    "comfetch",
     "fedadagrad",
     "fedadam",
     "fedasync",

@@ -13,8 +13,11 @@ from covey.data import FederatedData, federate, from_arrays, load
 from covey.data.ready_made import load_ready_made
 from covey.errors import InputError, require, unknown
 from covey.models import MODELS, describe_network
+from covey.runs import spelling
+from covey.runs.accounting import calibrated
 from covey.runs.planning import build_plan, plan_settings, ready_made_path
 from covey.runs.settings import Settings
+from covey.simulation.faults import Fault, faulty_clients
 from covey.simulation.fleet import Fleet
 from covey.simulation.fleet_file import load_fleet
 
@@ -32,6 +35,7 @@ class Experiment:
     data: FederatedData
     fleet: Fleet
     model: Any  # as `ModelSource` takes it
+    faults: dict[int, Fault]  # by client
 
     def trial_batch(self) -> Batch:
         examples = self.data.train(int(self.data.sizes.argmax()))
@@ -53,7 +57,10 @@ def prepare_experiment(request: Request) -> Experiment:
         plan = request.algorithm
     else:
         plan = build_plan(settings, request.algorithm, data.clients)
+    plan = calibrated(plan, settings.rounds, int(np.count_nonzero(data.sizes)))
     _check(plan.local, settings, data)
+    if plan.local_layers:
+        data = _for_local_layers(data)
     if ready_made_path(settings):
         data = replace(data, ready_made=load_ready_made(settings.synthetic or "", data))
     require(
@@ -63,11 +70,30 @@ def prepare_experiment(request: Request) -> Experiment:
     )
     settings = settings.model_copy(update=plan_settings(plan))
     if settings.state_memory_mb is None:
-        # A client that gets a slice is one that could not hold the full model's worth of state.
-        memory = 0.0 if plan.view.cuts_channels else _DEFAULT_STATE_MEGABYTES
+        # A client that gets a slice or a sketch is one that could not hold the full model's worth of state.
+        memory = 0.0 if plan.view.shrinks else _DEFAULT_STATE_MEGABYTES
         settings = settings.model_copy(update={"state_memory_mb": memory})
     settings, model = _model(settings, request.model, data)
-    return Experiment(settings, plan, data, fleet.for_clients(data.name, data.clients), model)
+    faulty = faulty_clients(data.sizes, settings.faulty, settings.seed) if settings.faulty else []
+    require(
+        faulty or not settings.faulty,
+        f"faulty={settings.faulty:g} of {data.clients} clients is less than one. Raise it, or --clients.",
+    )
+    require(faulty or settings.fault == Settings().fault, "fault needs faulty, the share of such clients.")
+    faults = dict.fromkeys(faulty, spelling.fault(settings.fault))
+    return Experiment(settings, plan, data, fleet.for_clients(data.name, data.clients), model, faults)
+
+
+def _for_local_layers(data: FederatedData) -> FederatedData:
+    require(
+        data.held_out_sizes.any(),
+        "With local layers, only a client has a whole model, and no client has data to evaluate it on. Add "
+        "--set holdout=0.2.",
+    )
+    notice = (
+        "Each client evaluates with its own local layers, on its held-out data. The test set is not used."
+    )
+    return replace(data, test=None, notices=(*data.notices, notice)) if data.test else data
 
 
 def _data(request: Request, fleet: Fleet) -> FederatedData:

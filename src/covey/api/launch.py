@@ -1,6 +1,7 @@
 """Puts a run together. Nothing is written until its settings, data and model have all been checked."""
 
 import os
+import re
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -17,9 +18,8 @@ from covey.core.server import Server
 from covey.errors import require
 from covey.runs.configuration import to_toml
 from covey.runs.files import write_atomically
-from covey.runs.folder import RunFolder
+from covey.runs.folder import RunFolder, secret_of
 from covey.runs.identity import Identity, described, original_weights, outline
-from covey.runs.settings import PYTHON_OBJECT
 from covey.runs.store import ClientStore
 from covey.runs.trees import load_tree, save_tree
 from covey.simulation.blocks import block_size
@@ -48,13 +48,18 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
 
         check_devices(settings.device)
         batch = experiment.trial_batch()
+        view = plan.view
         fresh = bool(settings.mask_from) and settings.restart == "fresh"
         source = ModelSource(experiment.model, data.input_shape, data.outputs, settings.seed + fresh)
-        model, weights = survey(source, batch, plan.local, plan.view.cuts_channels, plan.view.prunes)
+        model, weights = survey(
+            source, batch, plan.local, view.cuts_channels, view.replaces_kernels, view.shrinks
+        )
         if settings.mask_from and not fresh:
-            weights = original_weights(RunFolder.existing(Path(settings.mask_from)), model.schema)
+            weights = original_weights(
+                RunFolder.existing(Path(settings.mask_from)), plan.schema_for(model.schema)
+            )
         trial = prepare(batch[0], plan.local)
-        schema, prints = model.schema, (data.fingerprint(), experiment.fleet.fingerprint())
+        schema, prints = plan.schema_for(model.schema), (data.fingerprint(), experiment.fleet.fingerprint())
         if folder and resuming and (folder.start.exists() or folder.checkpoint.exists()):
             identity = Identity(**load_tree(folder.start))
             identity.require_same_inputs(settings, *prints, plan, schema)
@@ -67,22 +72,29 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
         memory = experiment.fleet.memory_bytes(data.clients)
         flow = model.flow if model.feeding.input_dtype.is_floating_point else None
         aids = Aids(typical_costs(plan, schema, experiment.fleet, data.sizes), flow)
-        server = Server(plan, schema, identity.weights, data.sizes, settings.seed, blocks, memory, aids)
+        secret = secret_of(folder) if plan.privacy else None
+        server = Server(
+            plan, schema, identity.weights, data.sizes, settings.seed, blocks, memory, aids, secret
+        )
         notices = [*data.notices, *model.notices, *plan.view.notices(schema, plan.local, memory)]
+        if experiment.faults:
+            notices.append(f"{len(experiment.faults):,} of the clients are faulty ({settings.fault}).")
         saved = load_tree(folder.checkpoint) if folder and folder.checkpoint.exists() else {}
         done = saved["simulator"]["server"]["rounds"] if saved else 0
         require(done <= (settings.rounds or done), f"The run has already done {done} rounds. Raise --rounds.")
         frozen = {name: identity.weights[name] for name in schema.names(Role.FROZEN)}
-        engine.start(Setup(server.intake, model, frozen, data))
+        engine.start(Setup(server.intake, model, frozen, data, experiment.faults))
 
         folder = folder or RunFolder.unnamed(
-            "run" if settings.algorithm == PYTHON_OBJECT else settings.algorithm
+            settings.algorithm if re.fullmatch(r"[\w+-]+", settings.algorithm) else "run"
         )
         if not resuming:
             folder.create()
             stack.enter_context(folder.locked())
             folder.require_unused()
         write_atomically(folder.config, to_toml(settings).encode())
+        if secret:
+            write_atomically(folder.key, secret.key, secret=True)
         if not folder.start.exists():
             save_tree(folder.start, vars(identity))
 

@@ -8,15 +8,16 @@ from typing import Any
 from covey.algorithms import ALGORITHMS, Recipe
 from covey.core.plan import Plan
 from covey.errors import InputError, require
-from covey.runs.configuration import Values, anchored, named_recipe, overridden, respelled, validated
+from covey.runs.configuration import Values, anchored, overridden, respelled, validated
 from covey.runs.planning import plan_settings
+from covey.runs.recipes import named_recipe
 from covey.runs.settings import NAMES, PYTHON_OBJECT, Settings, group_of
 
 _ADDED_TO_PLANS = [
     "normalize",
     "drift_diversity",
     "mask_from",
-    *(n for n in NAMES if group_of(n) == "Synthetic shuffling"),
+    *(n for n in NAMES if group_of(n) in ("Parts", "Synthetic shuffling")),
 ]
 _OBJECTS = ("algorithm", "model", "data")
 
@@ -50,8 +51,7 @@ def gather(base: Values, given: Values) -> Request:
     )
     algorithm = objects.get("algorithm")
     if algorithm is None:
-        algorithm = named_recipe(values.get("algorithm", "fedavg"))
-        values["algorithm"] = names[algorithm]
+        algorithm = named_recipe(values.setdefault("algorithm", "fedavg"))
     if isinstance(algorithm, Plan):
         if clashing := sorted(given.keys() & {*plan_settings(algorithm), *_ADDED_TO_PLANS}):
             raise InputError(f"The plan already decides {', '.join(clashing)}. Set that in the plan.")

@@ -1,11 +1,13 @@
 """What a finished run gives back."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from covey.errors import require
 from covey.runs.folder import RunFolder
 from covey.runs.log import read_events
 
@@ -33,6 +35,16 @@ class Result:
         module = self._build()
         load_model(module, RunFolder(self.path).model)
         return module.eval()
+
+    def client_model(self, client: int) -> "nn.Module":
+        """A new module with one client's local layers, if it has trained any, beside the shared ones."""
+        from safetensors.torch import load_file
+
+        clients = next(read_events(RunFolder(self.path).events))["clients"]
+        require(0 <= client < clients, f"There is no client {client}: they go from 0 to {clients - 1}.")
+        module, own = copy.deepcopy(self.model), RunFolder(self.path).local_layers(client)
+        module.load_state_dict(load_file(own) if own.exists() else {}, strict=False)
+        return module
 
     @property
     def history(self) -> list[dict[str, Any]]:

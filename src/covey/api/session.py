@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from covey.api.experiment import Experiment
 from covey.api.interrupts import Interrupts
 from covey.api.ledger import Ledger
 from covey.core.events import Status
-from covey.core.schema import Tensors
 from covey.reports import render_report
-from covey.runs import log
+from covey.runs import accounting, log
 from covey.runs.files import write_atomically
 from covey.runs.folder import RunFolder
 from covey.runs.log import EventLog, Record, read_events
@@ -18,7 +19,7 @@ from covey.runs.store import ClientStore
 from covey.runs.trees import save_tree
 from covey.simulation.calibration import calibrate
 from covey.simulation.engines.base import Engine
-from covey.simulation.evaluation import evaluate, exported_weights
+from covey.simulation.evaluation import Evaluator
 from covey.simulation.simulator import Simulator
 
 _LISTED_CLIENTS = 10_000
@@ -56,6 +57,7 @@ class Session:
         self._warned: set[str] = set()
         self._stages = {stage.name for stage in experiment.plan.stages}
         self._fresh = not saved
+        self._durable_version = simulator.server.version
 
     def run(self, notices: list[str]) -> dict[str, Any]:
         """Gives the summary. The notices open a new log."""
@@ -78,6 +80,8 @@ class Session:
         try:
             while True:
                 rounds = simulator.server.rounds
+                if simulator.server.plan.privacy and simulator.server.version != self._durable_version:
+                    self._checkpoint()  # before anyone sees the step, so that a resume cannot forget it
                 if rounds % settings.eval_every == 0 and rounds != ledger.evaluated_round:
                     self._evaluate()
                 if settings.target_accuracy and ledger.reached(
@@ -86,6 +90,8 @@ class Session:
                     return "target_accuracy"
                 if settings.rounds and rounds >= settings.rounds:
                     return "rounds"
+                if simulator.server.exhausted:
+                    return "epsilon"
                 if time.perf_counter() - self._checkpointed >= self._checkpoint_gap():
                     self._checkpoint()
                 self._interrupts.check()
@@ -101,17 +107,18 @@ class Session:
         # Before the closing records, so that an extended run rolls them back and logs as a longer one.
         self._checkpoint()
         if not self._fresh and self._simulator.server.rounds < self._first_round:
-            self._show(
-                self._notice(f"No round was added: {stopped_by} is reached. To train on, raise or unset it.")
-            )
+            remedy = "The budget is spent." if stopped_by == "epsilon" else "To train on, raise or unset it."
+            self._show(self._notice(f"No round was added: {stopped_by} is reached. {remedy}"))
         simulator, server, ledger = self._simulator, self._simulator.server, self._ledger
         self._record(simulator.unfinished())
         if stopped_by == "max_seconds" or ledger.evaluated_round != server.rounds:
             self._evaluate()
         with self._interrupts.allowed():
-            weights = exported_weights(self._engine, server, self._experiment.data)
-            calibration = self._calibration(weights)
+            evaluator = self._evaluator()
+            weights, calibration = evaluator.weights, self._calibration(evaluator)
         self._folder.write_model(weights)
+        for client in np.flatnonzero(server.roster.trained).tolist() if server.schema.local else ():
+            self._folder.write_local_layers(client, evaluator.local_layers(client))
         if compact := server.plan.view.compact(server.schema, server.state.view, weights):
             save_tree(self._folder.compact, compact)
         ledger.wall_seconds = time.perf_counter() - self._began
@@ -124,6 +131,7 @@ class Session:
             "parameters": server.schema.parameters,
             "stopped_by": stopped_by,
             **calibration,
+            **accounting.spent(server.plan, len(server.roster.active), server.exposure),
         }
         page = render_report(read_events(self._folder.events), self._settings.flat(), log.finite(summary))
         write_atomically(self._folder.report, page.encode(errors="replace"), durable=False)
@@ -132,27 +140,21 @@ class Session:
     def _evaluate(self) -> None:
         began, server = time.perf_counter(), self._simulator.server
         with self._interrupts.allowed():
-            data = self._experiment.data
-            result = evaluate(
-                self._engine,
-                exported_weights(self._engine, server, data),
-                data,
-                self._settings.eval_batch_size,
-            )
+            result = self._evaluator().evaluate()
         scores = self._ledger.note_evaluation(server.rounds, result)
         self._record([{"event": "evaluation", **self._simulator.position(), **scores}])
         self._record(self._simulator.observations(server.plan.view.observe(server.schema, server.state.view)))
         self._round_began += time.perf_counter() - began
 
-    def _calibration(self, weights: Tensors) -> dict[str, Any]:
-        settings, data = self._settings, self._experiment.data
-        if settings.conformal is None:
-            return {}
-        return {
-            "conformal": calibrate(
-                self._engine, weights, data, settings.eval_batch_size, settings.conformal, settings.seed
-            )
-        }
+    def _evaluator(self) -> Evaluator:
+        server, data = self._simulator.server, self._experiment.data
+        return Evaluator(self._engine, server, self._store, data, self._settings.eval_batch_size)
+
+    def _calibration(self, evaluator: Evaluator) -> dict[str, Any]:
+        miss_rate = self._settings.conformal
+        return (
+            {} if miss_rate is None else {"conformal": calibrate(evaluator, miss_rate, self._settings.seed)}
+        )
 
     def _record(self, records: list[Record]) -> None:
         records = records + [self._notice(message) for message in self._engine.notices]
@@ -214,6 +216,7 @@ class Session:
         }
         save_tree(self._folder.checkpoint, saved)
         self._store.checkpointed()
+        self._durable_version = self._simulator.server.version
         self._checkpointed = time.perf_counter()
         self._checkpoint_cost = self._checkpointed - began
         self._ledger.checkpoint_seconds += self._checkpoint_cost

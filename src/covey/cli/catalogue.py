@@ -11,7 +11,8 @@ from covey.algorithms import ALGORITHMS
 from covey.data import DATASETS, PARTITIONS
 from covey.errors import unknown
 from covey.models import MODELS
-from covey.runs.configuration import PRESETS, read_settings, recipe_options
+from covey.runs.configuration import PRESETS, read_settings
+from covey.runs.recipes import recipe_options
 from covey.runs.settings import NAMES, Settings
 from covey.runs.values import choices_of
 from covey.simulation.fleet_file import FLEETS

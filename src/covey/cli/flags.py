@@ -12,7 +12,9 @@ def _flag(metavar: str, description: str) -> Any:
     return typer.Option(metavar=metavar, help=description, show_default=False)
 
 
-Algorithm = Annotated[str | None, _flag("NAME", "The algorithm; fedavg by default.")]
+Algorithm = Annotated[
+    str | None, _flag("NAME", "fedavg by default; file.py:recipe; or several, as in fedbuff+fedpvr.")
+]
 Data = Annotated[str | None, _flag("NAME|PATH", "A built-in data set, a file or a folder.")]
 Label = Annotated[str | None, _flag("NAME", "The array or column to predict.")]
 Model = Annotated[str | None, _flag("NAME", "A built-in model, module:factory or file.py:factory.")]

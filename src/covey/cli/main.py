@@ -117,6 +117,8 @@ def _conclude(result: "covey.Result") -> None:
     simulated, wall = (format_seconds(summary[f"{clock}_seconds"]) for clock in ("simulated", "wall"))
     print(f"  time    {simulated} simulated, {wall} wall")
     print(f"  sent    {format_bytes(summary['bytes_down'])} down, {format_bytes(summary['bytes_up'])} up")
+    if "epsilon" in summary:
+        print(f"  privacy epsilon {summary['epsilon']:.3g} at delta {summary['delta']:g}, for each client")
     for score, sets in summary.get("conformal", {}).items():
         if isinstance(sets, dict):
             print(

@@ -20,6 +20,7 @@ class Buffer:
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
         self.tasks: list[int] = []
+        self.clients: list[int] = []
         self.selections: list[Selection] = []
         self.timings: list[Timing] = []
         self.tally = Tally()
@@ -45,6 +46,7 @@ class Buffer:
         ]
         return {
             "tasks": self.tasks,
+            "clients": self.clients,
             "selections": self.selections,
             "timings": self.timings,
             "tally": self.tally.snapshot(),
@@ -53,7 +55,7 @@ class Buffer:
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.tasks, self.tally = list(saved["tasks"]), Tally.restore(saved["tally"])
-        self.selections = list(saved["selections"])
+        self.clients, self.selections = list(saved["clients"]), list(saved["selections"])
         self.timings = [Timing(*timing) for timing in saved["timings"]]
         self.held = {
             held["task"]: Tally.restore(held["tally"])

@@ -1,4 +1,4 @@
-"""The one client function: decode > rules adjust > train > change and side data > encode.
+"""The one client: decode > rules adjust > train > change and side data > add residual > encode.
 
 It changes nothing. What the client should remember comes back as edits, which are provisional: they are
 applied only once the server has accepted the reply.
@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from covey.core import messages, seeds
+from covey.core import downloads, messages, seeds
 from covey.core.batches import batch_sizes, plain_batches, training_batches
 from covey.core.examples import ClientData, Examples
 from covey.core.expansion import trainer_for
 from covey.core.learner import FORWARD_OPERATIONS, TRAINING_OPERATIONS, Adjustments, Learner, Lesson
-from covey.core.memory import Edits, State, kept_optimizer, optimizer_edits, whole
+from covey.core.memory import Edits, State, kept_optimizer, optimizer_edits, recalled, to_keep, whole
 from covey.core.messages import Fields, InvalidMessage, Reply, Task
 from covey.core.packing import RAW, from_plain, pack, plain, present, unpack
 from covey.core.plan import Plan
@@ -59,12 +59,16 @@ class _Training:
         self._plan, self._schema, self._task, self._state = plan, schema, task, state
         self._sides = plan.side_data(schema)
         self._edits: Edits = {}
-        self._projection = plan.view.projection(schema, self._selection())
-        self._start = unpack(plan.downlink, self._projection, task.fields, messages.WEIGHTS, schema.trainable)
+        selection = self._selection()
+        self._projection = plan.view.projection(schema, selection)
+        download = downloads.read(plan, self._projection, selection, task.fields, state)
+        self._edits |= download.edits
+        self._received, self._start = download.tensors, download.tensors[messages.WEIGHTS]
 
     def run(self, learner: Learner, data: ClientData) -> Finished:
         plan, schema, task, local, start = self._plan, self._schema, self._task, self._plan.local, self._start
         buffers = unpack(RAW, self._projection, task.fields, messages.BUFFERS, schema.buffers)
+        own = self._own_tensors()
         # From the real examples alone, so that a stage that adds some never adds work.
         sizes = batch_sizes(len(data.train), local, schema.needs_pairs)
         epoch = batch_sizes(len(data.train), replace(local, epochs=1, steps=None), schema.needs_pairs)
@@ -74,7 +78,7 @@ class _Training:
         for rule, briefing in zip(plan.rules, briefings, strict=True):
             rule.adjust(briefing, adjustments)
         lesson = Lesson(
-            weights=start | buffers,
+            weights=start | buffers | self._projection.project_all(own),
             batches=training_batches(examples, sizes, local, seeds.stream(task.seed, "batches")),
             local=local,
             lr=task.lr,
@@ -99,15 +103,16 @@ class _Training:
         trained, sizes = snapshot.trained, sizes[: len(snapshot.trained.losses)]
 
         self._edits |= optimizer_edits(trained.optimizer_state, self._projection)
+        if own:
+            self._edits[messages.LOCAL] = whole(self._trained_own(own, trained.weights))
+        importance = {name: squares for name, squares in trained.importance.items() if name not in own}
         change = {
             name: np.asarray(np.subtract(trained.weights[name], old, dtype=old.dtype, order="C"))
             for name, old in start.items()
         }
         fields = self._encode(
             briefings,
-            Debriefing(
-                change, len(sizes), trained.gradient_sums, start_gradient, sum(sizes), trained.importance
-            ),
+            Debriefing(change, len(sizes), trained.gradient_sums, start_gradient, sum(sizes), importance),
         )
         fields[messages.BUFFERS] = pack(
             RAW, schema, {name: np.array(trained.weights[name]) for name in buffers}
@@ -139,6 +144,17 @@ class _Training:
             self._edits[messages.SELECTION] = whole(sent)
         return sent
 
+    def _own_tensors(self) -> Tensors:
+        """The local layers, whole. The first task brings their starting values."""
+        schema, fields = self._schema, self._task.fields
+        if messages.LOCAL in self._state:
+            return self._state[messages.LOCAL]
+        return unpack(RAW, Projection(schema), fields, messages.LOCAL, schema.local)
+
+    def _trained_own(self, own: Tensors, trained: Tensors) -> Tensors:
+        patches = self._projection.lift_all({name: np.array(trained[name]) for name in own})
+        return {name: p.region.replaced(own[name], p.values, own[name].shape) for name, p in patches.items()}
+
     def _examples(self, examples: Examples) -> Examples:
         for stage in self._plan.stages:
             if gift := from_plain(self._task.fields, stage.name):
@@ -147,12 +163,10 @@ class _Training:
         return examples
 
     def _briefing(self, rule: str) -> Briefing:
-        received: Tensors = {}
+        side, received = self._sides.get(rule), self._received.get(rule, {})
         memory: Tensors = {}
-        if (side := self._sides.get(rule)) and side.sent_down:
-            received = unpack(self._plan.downlink, self._projection, self._task.fields, rule, side.tensors)
         if side and side.reduction is Reduction.POPULATION_MEAN:
-            memory = self._projection.project_all(self._state.get(rule, {})) or {
+            memory = recalled(self._state, rule, self._projection) or {
                 name: np.zeros_like(self._start[name]) for name in side.tensors
             }
         elif side and side.full:
@@ -167,7 +181,17 @@ class _Training:
         def packed(field: str, tensors: Tensors) -> Fields:
             return {field: pack(codec, self._schema, tensors, seeds.derive(self._task.seed, field))}
 
-        fields = packed(messages.CHANGE, debriefing.change)
+        def decoded(field: str) -> Tensors:
+            return unpack(codec, projection, fields, field, tuple(fields[field]))
+
+        residual = recalled(self._state, messages.RESIDUAL, projection)
+        owed = debriefing.change | {
+            name: np.asarray(debriefing.change[name] + r) for name, r in residual.items()
+        }
+        fields = packed(messages.CHANGE, owed)
+        if self._plan.error_feedback:
+            left = {name: owed[name] - sent for name, sent in decoded(messages.CHANGE).items()}
+            self._edits[messages.RESIDUAL] = to_keep(left, projection)
         for rule, briefing in zip(self._plan.rules, briefings, strict=True):
             side = self._sides.get(rule.name)
             if side and not side.is_change:
@@ -177,8 +201,7 @@ class _Training:
                     self._edits[rule.name] = whole(changed)
             elif side and briefing.memory:
                 # By what the server will decode, or the two ends would drift apart.
-                field = messages.CHANGE if side.is_change else rule.name
-                sent = unpack(codec, projection, fields, field, tuple(fields[field]))
-                advanced = {name: np.asarray(old + sent[name]) for name, old in briefing.memory.items()}
-                self._edits[rule.name] = projection.lift_all(advanced)
+                sent = decoded(messages.CHANGE if side.is_change else rule.name)
+                advanced = {name: old + sent[name] for name, old in briefing.memory.items()}
+                self._edits[rule.name] = to_keep(advanced, projection)
         return fields

@@ -10,10 +10,13 @@ from covey.core.learner import Learner, Lesson, Score, Trained, Trainer
 from covey.core.local import Local
 from covey.core.masks import Masked
 from covey.core.schema import Tensors
+from covey.core.sketches import Sketched, SketchTrainer
 from covey.core.slots.view import Projection
 
 
 def trainer_for(learner: Learner, projection: Projection) -> Trainer:
+    if isinstance(projection, Sketched):
+        return SketchTrainer(learner, projection)
     return (
         _Expanding(learner, projection) if isinstance(projection, Masked) and projection.active else learner
     )

@@ -1,4 +1,4 @@
-"""A reply's way in: decode > validate > lift > add to the tally. It runs at the server or in a worker."""
+"""A reply's way in: decode > validate > lift > clip > tally. It runs at the server or in a worker."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from covey.core.events import Dropped, Status, Ticket
 from covey.core.messages import InvalidMessage, NotFinite, Reply
 from covey.core.packing import RAW, require_finite, unpack
 from covey.core.plan import Plan
+from covey.core.privacy import clipped
 from covey.core.regions import Patches
 from covey.core.schema import Role, Schema, Tensors
 from covey.core.slots.codec import Codec
@@ -91,7 +92,7 @@ class Intake:
             reach=plan.local.reach(reply.steps),
             weight=float(ticket.examples) if plan.weighting == "examples" else 1.0,
             staleness=staleness,
-            change=change,
+            change=clipped(change, plan.privacy.clip) if plan.privacy else change,
             buffers=read(RAW, messages.BUFFERS, schema.buffers),
             side={rule: read_side(rule, side) for rule, side in sides.items()},
         )

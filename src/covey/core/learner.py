@@ -9,6 +9,7 @@ import numpy as np
 
 from covey.core.batches import Batch
 from covey.core.examples import Array, Examples
+from covey.core.hashing import Hashing
 from covey.core.local import Local
 from covey.core.schema import Tensors
 
@@ -28,7 +29,7 @@ class Adjustments:
     weights ← weights − lr · (optimiser(gradient + shift + pull · (weights − anchor)) + step_shift)
     """
 
-    anchor: Tensors
+    anchor: Tensors  # a tensor that it lacks is not pulled
     pull: float = 0.0
     shift: Tensors = field(default_factory=dict)
     step_shift: Tensors = field(default_factory=dict)
@@ -39,6 +40,8 @@ class Adjustments:
     masks: Tensors = field(default_factory=dict)  # weights outside them are zero, and stay so
     # The flat indices of active weights. Such a tensor comes as their values, as do its moments and shifts.
     sparse: Tensors = field(default_factory=dict)
+    # Such a tensor comes as its sketches. Its gradient is multiplied by their `loads`, and so is Adam's step.
+    sketches: dict[str, Hashing] = field(default_factory=dict)
 
     def add_shift(self, shift: Tensors, after_optimizer: bool = False) -> None:
         total = self.step_shift if after_optimizer else self.shift

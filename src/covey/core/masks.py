@@ -89,7 +89,7 @@ class Masked(Projection):
 def runs_sparse(spec: TensorSpec, active: int) -> bool:
     """By shape and density alone, so that the clock and every worker agree."""
     limit = _LINEAR_DENSITY if len(spec.shape) == 2 else _CONVOLUTION_DENSITY
-    return spec.sparse_kernel and spec.size >= _SMALLEST_SPARSE and active <= limit * spec.size
+    return spec.plain_layer and spec.size >= _SMALLEST_SPARSE and active <= limit * spec.size
 
 
 def encode_masks(masks: Tensors) -> Selection:

@@ -1,6 +1,9 @@
 """What a client keeps between tasks: named slots of arrays, in the full model's coordinates."""
 
 from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
 
 from covey.core.learner import OptimizerState
 from covey.core.regions import WHOLE, Patch, Patches
@@ -11,6 +14,14 @@ State = Mapping[str, Tensors]
 Edits = dict[str, Patches]
 
 _OPTIMIZER = "optimizer/"
+
+
+class StateStore(Protocol):
+    """The clients' accepted state."""
+
+    def get(self, client: int) -> State: ...
+
+    def commit(self, client: int, task: int, edits: Edits) -> None: ...
 
 
 def edited(state: State, edits: Edits, schema: Schema) -> State:
@@ -30,11 +41,19 @@ def whole(arrays: Tensors) -> Patches:
     return {name: Patch(values) for name, values in arrays.items()}
 
 
+def recalled(state: State, slot: str, projection: Projection) -> Tensors:
+    return {name: projection.recall(name, values) for name, values in state.get(slot, {}).items()}
+
+
+def to_keep(tensors: Tensors, projection: Projection) -> Patches:
+    return {name: projection.keep(name, np.asarray(values)) for name, values in tensors.items()}
+
+
 def kept_optimizer(state: State, projection: Projection) -> OptimizerState:
     # A view cuts moments as it cuts weights, but not a step count, which has no axes.
     return {
         slot.removeprefix(_OPTIMIZER): {
-            name: projection.project(name, values) if values.ndim else values
+            name: projection.recall(name, values) if values.ndim else values
             for name, values in tensors.items()
         }
         for slot, tensors in state.items()
@@ -45,7 +64,7 @@ def kept_optimizer(state: State, projection: Projection) -> OptimizerState:
 def optimizer_edits(state: OptimizerState, projection: Projection) -> Edits:
     return {
         _OPTIMIZER + slot: {
-            name: projection.lift(name, values.copy()) if values.ndim else Patch(values.copy())
+            name: projection.keep(name, values.copy()) if values.ndim else Patch(values.copy())
             for name, values in tensors.items()
         }
         for slot, tensors in state.items()

@@ -12,9 +12,12 @@ WEIGHTS = "weights"
 CHANGE = "change"
 BUFFERS = "buffers"
 FROZEN = "frozen"
+LOCAL = "local"
 SELECTION = "selection"
+HELD = "held"  # marks a download of changes
+RESIDUAL = "residual"
 BATCHES = "batches"
-RESERVED = (WEIGHTS, CHANGE, BUFFERS, FROZEN, SELECTION, BATCHES)
+RESERVED = (WEIGHTS, CHANGE, BUFFERS, FROZEN, LOCAL, SELECTION, HELD, RESIDUAL, BATCHES)
 
 NO_TASK = -1
 TRAINING = -1  # in place of a stage's number

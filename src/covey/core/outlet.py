@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from covey.core import messages, seeds
+from covey.core import downloads, messages, seeds
 from covey.core.events import Ticket
+from covey.core.memory import State
 from covey.core.messages import Fields, Task
 from covey.core.packing import RAW, pack, plain, present
 from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
-from covey.core.slots.codec import Codec
-from covey.core.slots.view import VERSION
+from covey.core.slots.view import VERSION, digest
 
 
 @dataclass(frozen=True)
@@ -28,33 +28,32 @@ class Outlet:
     schema: Schema
     frozen: Tensors
     seed: int
-    _shared: tuple[int, Fields] | None = field(default=None, init=False)
+    _shared: tuple[tuple[int, int], Fields] | None = field(default=None, init=False)
 
-    def task(self, ticket: Ticket, published: Published, gifts: Fields) -> Task:
-        """`gifts` is what stages left for this client."""
-        if ticket.selection and VERSION not in ticket.selection:
-            fields = self._fields(ticket, published)
+    def task(self, ticket: Ticket, published: Published, gifts: Fields, held: State) -> Task:
+        """`gifts` is what stages left for this client, and `held` what its downloads did."""
+        key = (ticket.version, digest(ticket.selection))
+        if downloads.continues(self.plan, ticket.selection, held):
+            fields = self._fields(ticket, published, held)
         else:
-            if self._shared is None or self._shared[0] != ticket.version:
-                self._shared = (ticket.version, self._fields(ticket, published))
+            if self._shared is None or self._shared[0] != key:
+                self._shared = (key, self._fields(ticket, published, None))
             fields = self._shared[1]
         selection = {VERSION: ticket.selection[VERSION]} if ticket.holds else ticket.selection
-        fields = present({messages.SELECTION: plain(selection)}) | fields
-        if self.frozen and ticket.first:
-            fields = fields | {messages.FROZEN: plain(self.frozen)}
+        fields = {messages.SELECTION: plain(selection)} | fields
+        if ticket.first:
+            fields[messages.FROZEN] = plain(self.frozen)
+            fields[messages.LOCAL] = plain({name: published.model[name] for name in self.schema.local})
         seed = seeds.derive(self.seed, "task", ticket.client, ticket.turn)
-        return Task(ticket.task, ticket.round, ticket.last_accepted, seed, ticket.lr, fields=fields | gifts)
+        fields = present(fields | gifts)
+        return Task(ticket.task, ticket.round, ticket.last_accepted, seed, ticket.lr, fields=fields)
 
-    def _fields(self, ticket: Ticket, published: Published) -> Fields:
+    def _fields(self, ticket: Ticket, published: Published, held: State | None) -> Fields:
         plan, schema = self.plan, self.schema
         projection = plan.view.projection(schema, ticket.selection)
-
-        def write(codec: Codec, name: str, source: Tensors, names: tuple[str, ...]) -> Fields:
-            tensors = projection.project_all({tensor: source[tensor] for tensor in names})
-            return {name: pack(codec, schema, tensors, seeds.derive(self.seed, name, ticket.version))}
-
-        fields = write(plan.downlink, messages.WEIGHTS, published.model, schema.trainable)
-        fields |= write(RAW, messages.BUFFERS, published.model, schema.buffers)
-        for rule, state in published.rules.items():
-            fields |= write(plan.downlink, rule, state, tuple(state))
-        return present(fields)
+        weights = {name: published.model[name] for name in schema.trainable}
+        sources = {messages.WEIGHTS: weights} | published.rules
+        tensors = {field: projection.project_all(source) for field, source in sources.items()}
+        fields = downloads.write(plan, schema, tensors, held, seeds.derive(self.seed, "down", ticket.version))
+        buffers = projection.project_all({name: published.model[name] for name in schema.buffers})
+        return fields | {messages.BUFFERS: pack(RAW, schema, buffers)}

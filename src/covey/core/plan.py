@@ -6,10 +6,13 @@ from typing import Literal, get_args
 
 from covey.core import messages
 from covey.core.local import Local
+from covey.core.privacy import Privacy
 from covey.core.schema import Schema
 from covey.core.slots.codec import Codec, Raw
+from covey.core.slots.layers import Layers
 from covey.core.slots.merge import Mean, Merge
 from covey.core.slots.optimizer import Optimizer, Sgd
+from covey.core.slots.part import Incompatible, Part
 from covey.core.slots.rule import Rule, SideData
 from covey.core.slots.schedule import Schedule
 from covey.core.slots.stage import Stage
@@ -21,6 +24,12 @@ Weighting = Literal["examples", "uniform"]
 
 @dataclass(frozen=True)
 class Plan:
+    """With `error_feedback`, a client adds what its last upload left out to its next change.
+
+    With `downlink_changes`, it gets the change against the model that it already holds. `local_layers` stay
+    with each client. Under `privacy`, the weighting is always uniform.
+    """
+
     schedule: Schedule
     local: Local = field(default_factory=Local)
     _: KW_ONLY
@@ -28,27 +37,72 @@ class Plan:
     rules: Sequence[Rule] = ()
     downlink: Codec = field(default_factory=Raw)
     uplink: Codec = field(default_factory=Raw)
+    downlink_changes: bool = False
+    error_feedback: bool = False
     merge: Merge = field(default_factory=Mean)
     optimizer: Optimizer = field(default_factory=Sgd)
     weighting: Weighting = "examples"
     stages: Sequence[Stage] = ()
+    local_layers: Layers | None = None
+    privacy: Privacy | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rules", tuple(self.rules))
         object.__setattr__(self, "stages", tuple(self.stages))
         for slot, kind in _SLOTS.items():
             part = getattr(self, slot)
-            require(isinstance(part, kind), f"A plan's {slot} must be a {kind.__name__}, not {part!r}.")
+            absent = part is None and slot in ("local_layers", "privacy")
+            require(
+                absent or isinstance(part, kind), f"A plan's {slot} must be a {kind.__name__}, not {part!r}."
+            )
         names = list(messages.RESERVED)
         for slot, kind in (("rules", Rule), ("stages", Stage)):
             for part in getattr(self, slot):
                 require(isinstance(part, kind), f"A plan's {slot} must be {kind.__name__}s, not {part!r}.")
+                require(hasattr(part, "name"), f"{type(part).__name__} needs a class attribute `name`.")
                 require(part.name not in names, f"The name {part.name!r} is taken. Use each part once.")
                 names.append(part.name)
-        for rule in self.rules:
-            rule.check(self.local)
         if self.weighting not in get_args(Weighting):
             raise unknown("weighting", self.weighting, get_args(Weighting))
+        if self.privacy:
+            object.__setattr__(self, "weighting", "uniform")
+        self._check_codecs()
+        for part in (*(getattr(self, slot) for slot in _SLOTS), *self.rules, *self.stages):
+            if isinstance(part, Part):
+                part.check(self)
+
+    def _check_codecs(self) -> None:
+        if self.error_feedback and self.uplink.lossless:
+            raise Incompatible("error_feedback", self.uplink, "Nothing is left out. Choose a lossy uplink.")
+        if self.downlink_changes and self.downlink.lossless:
+            raise Incompatible(
+                "downlink_changes",
+                self.downlink,
+                "A change is as long as the model. Choose a lossy downlink.",
+            )
+        if self.downlink.dense is not self.downlink and not self.downlink_changes:
+            raise Incompatible(
+                self.downlink, "whole downloads", "Clients would lack most weights. Set downlink_changes."
+            )
+
+    def schema_for(self, model: Schema) -> Schema:
+        """The model's tensors in the roles that this plan gives them. Raises InputError on a misfit."""
+        if self.local_layers is not None:
+            names = self.local_layers.with_buffers(model)
+            require(
+                names, "local_layers chooses no layer of this model. Name its layers, or drop the setting."
+            )
+            model = model.with_local(names)
+            require(model.trainable, "local_layers leaves nothing to federate. Choose fewer layers.")
+        if self.privacy:
+            self.privacy.check_model(model)
+        return model
+
+    @property
+    def stateful(self) -> bool:
+        """Whether clients may keep arrays the size of their model."""
+        kept = self.error_feedback or self.downlink_changes or self.local_layers or self.local.keep_optimizer
+        return bool(kept) or any(rule.has_side_data for rule in self.rules)
 
     @property
     def summable(self) -> bool:
@@ -67,4 +121,6 @@ _SLOTS: dict[str, type] = {
     "uplink": Codec,
     "merge": Merge,
     "optimizer": Optimizer,
+    "local_layers": Layers,
+    "privacy": Privacy,
 }

@@ -27,7 +27,7 @@ class Prelude:
         self, stages: Sequence[Stage], schema: Schema, roster: Roster, seed: int, aids: Aids
     ) -> None:
         for stage in stages:
-            stage.check(schema)
+            stage.check_model(schema)
         self._stages, self._schema, self._roster, self._seed = stages, schema, roster, seed
         self._aids, self._number = aids, 0
         self._attempts: dict[int, int] = {}

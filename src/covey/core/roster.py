@@ -9,7 +9,7 @@ from covey.core.examples import Array
 from covey.core.messages import NO_TASK
 from covey.errors import require
 
-_COLUMNS = ("turns", "last_accepted", "trained", "seconds", "holding")
+_COLUMNS = ("turns", "last_accepted", "trained", "seconds", "holding", "counted")
 _NEWEST_WEIGHT = 0.5
 
 
@@ -38,6 +38,7 @@ class Roster:
         self.trained = np.zeros(len(self.examples), bool)
         self.memory = np.broadcast_to(memory, self.examples.shape)  # each client's budget in bytes
         self.holding = np.full(len(self.examples), -1, np.int64)  # the version of a standing selection
+        self.counted = np.zeros(len(self.examples), np.int32)  # steps that used its reply
         self.seconds = np.full((len(self.examples), len(Timing._fields)), np.nan, np.float32)
         self._issued = 0
 
@@ -77,7 +78,15 @@ class Roster:
             moved[chosen] = moved.get(position, position)
             if free(client):
                 drawn.append(client)
-        return sorted(drawn, key=lambda client: (-self.examples[client], client))
+        return self._largest_first(drawn)
+
+    def toss(self, expected: int, free: Callable[[int], bool], coins: Array) -> list[int]:
+        """Each free client on a coin of its own, which is uniform on (0, 1]."""
+        chosen = self.active[coins[self.active] <= expected / len(self.active)]
+        return self._largest_first(list(filter(free, chosen.tolist())))
+
+    def _largest_first(self, clients: list[int]) -> list[int]:
+        return sorted(clients, key=lambda client: (-self.examples[client], client))
 
     def snapshot(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _COLUMNS} | {"issued": self._issued}

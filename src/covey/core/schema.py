@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,7 @@ Shape = tuple[int, ...]
 class Role(StrEnum):
     TRAINABLE = "trainable"
     FROZEN = "frozen"  # never changes, and travels only in a client's first download
+    LOCAL = "local"  # the same, but each client then trains and keeps its own
     STATISTIC = "statistic"  # averaged, never optimised, never sent through a lossy codec
     COUNTER = "counter"  # an integer; the server keeps the largest
 
@@ -37,7 +38,7 @@ class TensorSpec:
     # For one example, in the layer whose weight this is.
     multiply_adds: float = 0.0
     outputs: float = 0.0
-    sparse_kernel: bool = False  # whether that layer can run on active weights alone
+    plain_layer: bool = False  # whether that layer can run on active weights or a sketch alone
 
     @property
     def size(self) -> int:
@@ -74,6 +75,14 @@ class Schema:
     @cached_property
     def buffers(self) -> tuple[str, ...]:
         return self.names(Role.STATISTIC, Role.COUNTER)
+
+    @cached_property
+    def local(self) -> tuple[str, ...]:
+        return self.names(Role.LOCAL)
+
+    def with_local(self, names: tuple[str, ...]) -> "Schema":
+        marked = {name: replace(self[name], role=Role.LOCAL) for name in names}
+        return replace(self, tensors={**self.tensors, **marked})
 
     @property
     def layers(self) -> dict[str, list[str]]:

@@ -12,9 +12,11 @@ Invariants:
 6. A synchronous round gives the same bits in whatever order its replies arrive.
 7. Tasks start only on `Woken`, so a driver can stop after any round with nothing half sent.
 8. The plan's stages come first, and leave the random streams of training as they were.
+9. Under privacy, a step has at most one reply from each client, and no client counts in more than the limit.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -41,16 +43,19 @@ from covey.core.events import (
 )
 from covey.core.examples import Array
 from covey.core.intake import Intake
+from covey.core.memory import State
 from covey.core.messages import TRAINING, NotFinite, Reply, Task
 from covey.core.outlet import Outlet, Published
 from covey.core.patience import Patience, lower_the_rate
 from covey.core.plan import Plan
 from covey.core.prelude import Prelude
+from covey.core.privacy import Secret
 from covey.core.roster import Roster, Timing
 from covey.core.schema import Role, Schema, Tensors
 from covey.core.slots.merge import Models
 from covey.core.slots.view import VERSION, Occasion
 from covey.core.step import Global, first_version, next_version
+from covey.errors import require
 
 _COUNTS = ("version", "rounds", "accepted", "draws")
 
@@ -68,7 +73,10 @@ class Server:
         block_size: int = 1,
         memory: Array | float = math.inf,
         aids: Aids | None = None,
+        secret: Secret | None = None,
     ) -> None:
+        require(secret or not plan.privacy, "A private plan needs a secret key for its noise.")
+        self._secret = secret or Secret(str(seed).encode())
         self.plan, self.schema, self.seed, self.block_size = plan, schema, seed, block_size
         self.roster = Roster(examples, memory)
         population = self.roster.examples.sum() if plan.weighting == "examples" else len(self.roster.active)
@@ -87,19 +95,39 @@ class Server:
     @property
     def weights(self) -> Tensors:
         """The whole model, in its own types, to evaluate or save."""
-        model = self.plan.view.export(self.schema, self.state.view, self.state.model)
+        return self.weights_with({})
+
+    def weights_with(self, local: Tensors) -> Tensors:
+        """The same with one client's local layers."""
+        model = self.plan.view.export(self.schema, self.state.view, self.state.model | local)
         return self.schema.as_stored(model) | self._frozen
+
+    @property
+    def exposure(self) -> int:
+        """The most steps that count against any one client's privacy."""
+        return self.version if self.plan.schedule.independent else int(self.roster.counted.max())
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether the privacy budget allows no further step."""
+        privacy, schedule = self.plan.privacy, self.plan.schedule
+        if privacy is None or privacy.limit is None:
+            return False
+        if schedule.independent:
+            return self.version >= privacy.limit
+        return int((self.roster.counted[self.roster.active] < privacy.limit).sum()) < schedule.step_replies
 
     @property
     def summable(self) -> bool:
         """Whether the blocks that are out may come back as `Summed`."""
         return self.plan.summable and not self.prelude.active
 
-    def task(self, ticket: Ticket) -> Task:
+    def task(self, ticket: Ticket, held: State | None = None) -> Task:
+        """Under `downlink_changes`, `held` is what the client's accepted downloads left; see `downloads`."""
         if ticket.stage != TRAINING:
             return self.prelude.task(ticket, self.state)
         return self._outlet.task(
-            ticket, self._published[ticket.version], self.prelude.gifts_for(ticket.client)
+            ticket, self._published[ticket.version], self.prelude.gifts_for(ticket.client), held or {}
         )
 
     def handle(self, event: Event, now: float) -> list[Action]:
@@ -122,11 +150,13 @@ class Server:
     def _dispatch(self, event: Woken, now: float) -> list[Action]:
         schedule = self.plan.schedule
         openings = schedule.openings(len(self.tickets), len(self.buffer.tasks))
-        if openings <= 0:
+        if openings <= 0 or self.exhausted:
             return []
-        busy = {ticket.client for ticket in self.tickets.values()}
-        rng = seeds.stream(self.seed, "cohort", self.draws)
-        clients = self.roster.draw(openings, lambda c: c not in busy and event.reachable(c), rng)
+        clients = self._draw(openings, event.reachable)
+        if schedule.independent and not clients and any(map(event.reachable, self.roster.active.tolist())):
+            # A private round counts even if it is empty: drawing again would raise everyone's chance.
+            self.draws += 1
+            return self._advance([], now) if self.plan.privacy else [Wake(now)]
         actions = self._publish() if clients and self.version not in self._published else []
         tickets = [self._issue(client, now) for client in clients]
         actions += [
@@ -141,6 +171,22 @@ class Server:
         if idle and schedule.openings(len(self.tickets), len(self.buffer.tasks)) > 0:
             actions.append(Starved())
         return actions
+
+    def _draw(self, openings: int, reachable: Callable[[int], bool]) -> list[int]:
+        roster, privacy = self.roster, self.plan.privacy
+        busy = {ticket.client for ticket in self.tickets.values()}.union(
+            self.buffer.clients if privacy else ()
+        )
+        limit = privacy.limit if privacy and privacy.limit else math.inf
+
+        def free(client: int) -> bool:
+            return client not in busy and roster.counted[client] < limit and reachable(client)
+
+        if self.plan.schedule.independent:
+            return roster.toss(
+                openings, free, self._secret.uniform(len(roster.examples), f"cohort:{self.draws}")
+            )
+        return roster.draw(openings, free, seeds.stream(self.seed, "cohort", self.draws))
 
     def _publish(self) -> list[Action]:
         revision = self.plan.view.revise(self.schema, self.state.view, self.state.model, self.rounds)
@@ -199,6 +245,7 @@ class Server:
         self.roster.note(ticket.client, timing)
         self.prelude.delivered(ticket.client)
         self.buffer.tasks.append(ticket.task)
+        self.buffer.clients.append(ticket.client)
         self.accepted += 1
         self._patience = Patience()
         return Settled(ticket, Status.ACCEPTED, staleness=self.version - ticket.version)
@@ -222,6 +269,7 @@ class Server:
         schedule = self.plan.schedule
         self.buffer.release(before=next(iter(self.tickets), math.inf))
         stepping = schedule.ready(len(self.tickets), len(self.buffer.tasks))
+        stepping |= bool(self.plan.privacy and schedule.independent and not self.tickets)
         if stepping:
             actions += self._step()
         enough_replies = self.accepted >= (self.rounds + 1) * schedule.per_round
@@ -244,10 +292,13 @@ class Server:
         buffer, self.buffer = self.buffer, Buffer(self.intake)
         buffer.release(before=math.inf)
         try:
-            self.state, observations = next_version(self.intake, self.state, buffer)
+            self.state, observations = next_version(
+                self.intake, self.state, buffer, self._secret, self.version
+            )
         except NotFinite as problem:
             return [Halt(f"Training diverged: {problem}. {lower_the_rate(self.plan.local.lr)}")]
         self.version += 1
+        self.roster.counted[buffer.clients] += 1
         in_use = {ticket.version for ticket in self.tickets.values()}
         self._published = {version: kept for version, kept in self._published.items() if version in in_use}
         return [

@@ -10,6 +10,7 @@ from covey.core.buffer import Buffer
 from covey.core.intake import Intake
 from covey.core.packing import require_finite
 from covey.core.plan import Plan
+from covey.core.privacy import Secret
 from covey.core.schema import Role, Schema, Tensors
 from covey.core.slots.view import Step
 from covey.core.tally import Tally
@@ -19,14 +20,16 @@ from covey.core.tally import Tally
 class Global:
     """Its arrays are never written to, so tasks, workers and checkpoints can all share them."""
 
-    model: Tensors  # without the frozen tensors, in working types
+    model: Tensors  # in working types, without the frozen tensors. Local ones keep their starting values.
     rules: dict[str, Tensors]
     optimizer: dict[str, Tensors]  # by tensor
     view: Tensors
 
 
 def first_version(plan: Plan, schema: Schema, weights: Tensors, seed: int, aids: Aids) -> Global:
-    model = schema.as_working({name: weights[name] for name in schema.trainable + schema.buffers})
+    model = schema.as_working(
+        {name: weights[name] for name in schema.trainable + schema.buffers + schema.local}
+    )
     rules = {
         rule: {name: schema.zeros(name) for name in side.tensors}
         for rule, side in plan.side_data(schema).items()
@@ -35,15 +38,21 @@ def first_version(plan: Plan, schema: Schema, weights: Tensors, seed: int, aids:
     return Global(model, rules, {}, plan.view.start(schema, model, seeds.stream(seed, "first view"), aids))
 
 
-def next_version(intake: Intake, old: Global, buffer: Buffer) -> tuple[Global, dict[str, dict[str, float]]]:
-    """finish merge > rules absorb > optimizer > view adapts.
+def next_version(
+    intake: Intake, old: Global, buffer: Buffer, secret: Secret, version: int
+) -> tuple[Global, dict[str, dict[str, float]]]:
+    """finish merge > noise > rules absorb > optimizer > view adapts.
 
     Also gives the parts' observations. Uses the buffer up, and may raise NotFinite.
     """
     tally = buffer.tally
     plan, model, optimizer = intake.plan, dict(old.model), {}
     with np.errstate(all="ignore"):
-        direction = plan.merge.finish(tally)
+        if plan.privacy:
+            replies = plan.schedule.step_replies
+            direction = plan.privacy.release(intake.schema, tally.change.values, replies, secret, version)
+        else:
+            direction = plan.merge.finish(tally)
         rules, observed, sides = {}, {}, {}
         for rule in plan.rules:
             reduced, prefix = intake.reduced(tally, rule.name), f"{rule.name}/"
@@ -57,7 +66,7 @@ def next_version(intake: Intake, old: Global, buffer: Buffer) -> tuple[Global, d
             moved, optimizer[name] = plan.optimizer.move(values, old.optimizer.get(name, {}))
             moved += old.model[name]
             model[name] = np.asarray(moved)
-        model |= _statistics(intake.schema, old.model, tally)
+        model |= _statistics(intake, old.model, tally)
     for name, values in tally.counters.items():
         model[name] = np.asarray(np.maximum(model[name], values))
     require_finite("the next model", model)
@@ -66,15 +75,14 @@ def next_version(intake: Intake, old: Global, buffer: Buffer) -> tuple[Global, d
     return state, {part: figures for part, figures in observed.items() if figures}
 
 
-def _statistics(schema: Schema, old: Tensors, tally: Tally) -> Tensors:
+def _statistics(intake: Intake, old: Tensors, tally: Tally) -> Tensors:
     """A convex blend of the old values and the replies' mean, so that a variance stays positive."""
-    share = tally.totals["trust"] / tally.totals["weight"]
-    if not share:
+    if not tally.totals.get("trust"):
         return {}
-    mean = tally.statistics.into_mean()
+    share, mean = tally.totals["trust"] / tally.totals["weight"], intake.plan.merge.statistics(tally)
     return {
         name: np.where(
             tally.statistics.weights[name] > 0, (1 - share) * old[name] + share * mean[name], old[name]
         )
-        for name in schema.names(Role.STATISTIC)
+        for name in intake.schema.names(Role.STATISTIC)
     }

@@ -69,6 +69,7 @@ class Tally:
     side: dict[str, Sum] = field(default_factory=dict)
     counters: Tensors = field(default_factory=dict)
     totals: dict[str, float] = field(default_factory=dict)  # a rule's go under "rule/name"
+    kept: list[Tensors] = field(default_factory=list)  # whole replies, for a merge that is not linear
 
     def count(self, **amounts: float) -> None:
         for name, amount in amounts.items():
@@ -85,6 +86,7 @@ class Tally:
             self.side.setdefault(name, Sum()).absorb(side)
         self.raise_counters(other.counters)
         self.count(**other.totals)
+        self.kept += other.kept
 
     def snapshot(self) -> dict[str, Any]:
         sums = {"change": vars(self.change), "statistics": vars(self.statistics)}
@@ -94,7 +96,12 @@ class Tally:
     def restore(cls, saved: dict[str, Any]) -> "Tally":
         side = {name: Sum(**side) for name, side in saved["side"].items()}
         found = cls(
-            Sum(**saved["change"]), Sum(**saved["statistics"]), side, saved["counters"], saved["totals"]
+            Sum(**saved["change"]),
+            Sum(**saved["statistics"]),
+            side,
+            saved["counters"],
+            saved["totals"],
+            saved["kept"],
         )
         # A copy, because sums grow in place.
         tally = cls()

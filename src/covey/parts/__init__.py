@@ -1,5 +1,6 @@
 """The parts that plans are made of."""
 
+from covey.core.privacy import Privacy
 from covey.core.rates import Cosine, HalfLife, Milestones
 from covey.core.slots.codec import Raw
 from covey.core.slots.merge import Mean
@@ -7,23 +8,27 @@ from covey.core.slots.optimizer import Sgd
 from covey.core.slots.view import Full
 from covey.parts.channels import Channels
 from covey.parts.choices import Prefix, Random, Ranked, Rolling
+from covey.parts.codecs import BFloat16, Half, Quantised, TopK
 from covey.parts.controls import ControlVariates
-from covey.parts.layers import Classifier, Last, Named
+from covey.parts.layers import Classifier, Last, Named, Norms
 from covey.parts.merges import Hinge, Mix, Normalised, Polynomial
-from covey.parts.optimizers import Adagrad, Adam, Momentum, Yogi
+from covey.parts.optimizers import Adagrad, Adam, Momentum, TopKMomentum, Yogi
 from covey.parts.pruning.adaptive import Adaptive, Importance
 from covey.parts.pruning.baselines import Given, Iterative, Static
 from covey.parts.pruning.initial import InitialPruning
 from covey.parts.pruning.view import Mask
+from covey.parts.robust import Krum, Median, NormBound, TrimmedMean
 from covey.parts.rules import DriftDiversity, DynamicRegulariser, Proximal
-from covey.parts.schedules import Buffered, Rounds
+from covey.parts.schedules import Buffered, Poisson, Rounds
 from covey.parts.shuffling import SyntheticShuffle
+from covey.parts.sketch import Sketch
 from covey.parts.widths import Fitting, Tiers
 
 __all__ = [
     "Adagrad",
     "Adam",
     "Adaptive",
+    "BFloat16",
     "Buffered",
     "Channels",
     "Classifier",
@@ -34,30 +39,42 @@ __all__ = [
     "Fitting",
     "Full",
     "Given",
+    "Half",
     "HalfLife",
     "Hinge",
     "Importance",
     "InitialPruning",
     "Iterative",
+    "Krum",
     "Last",
     "Mask",
     "Mean",
+    "Median",
     "Milestones",
     "Mix",
     "Momentum",
     "Named",
+    "NormBound",
     "Normalised",
+    "Norms",
+    "Poisson",
     "Polynomial",
     "Prefix",
+    "Privacy",
     "Proximal",
+    "Quantised",
     "Random",
     "Ranked",
     "Raw",
     "Rolling",
     "Rounds",
     "Sgd",
+    "Sketch",
     "Static",
     "SyntheticShuffle",
     "Tiers",
+    "TopK",
+    "TopKMomentum",
+    "TrimmedMean",
     "Yogi",
 ]

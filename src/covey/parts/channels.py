@@ -49,7 +49,7 @@ class Channels(View):
     residual: bool = True
     rescale: Rescale = "linear"
     statistics: Statistics = "recalibrate"
-    cuts_channels = True
+    cuts_channels = shrinks = True
 
     def __post_init__(self) -> None:
         require(self.rescale in _POWERS, f"rescale is linear, sqrt or none, not {self.rescale!r}.")

@@ -8,6 +8,7 @@ import numpy as np
 from covey.core.examples import Array
 from covey.core.learner import Adjustments
 from covey.core.local import Local
+from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
 from covey.core.slots.rule import Briefing, Debriefing, Reduction, Rule, SideData
 from covey.errors import require
@@ -38,15 +39,16 @@ class ControlVariates(Rule):
     correction: Correction = "gradient"
     momentum: float | None = None
     name = "controls"
+    remembers = True
 
     def __post_init__(self) -> None:
         require(self.option in ("i", "ii"), f"option is 'i' or 'ii', not {self.option!r}.")
         require(self.correction in ("gradient", "step"), f"correction cannot be {self.correction!r}.")
         require(0 <= (self.momentum or 0) < 1, f"A momentum is at least 0 and below 1, not {self.momentum}.")
 
-    def check(self, local: Local) -> None:
+    def check(self, plan: Plan) -> None:
         require(
-            self.option == "ii" or self.correction == "gradient" or not self._transforms(local),
+            self.option == "ii" or self.correction == "gradient" or not self._transforms(plan.local),
             "Option I's controls are gradients, and correction=step would add them to steps that momentum or "
             "Adam has rescaled. Use correction=gradient, or option=ii.",
         )

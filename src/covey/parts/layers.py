@@ -5,17 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from covey.core.schema import Schema
+from covey.core.slots.layers import Layers as Layers
 from covey.errors import require, unknown
 
 _HEAD_SHARE = 0.1
-
-
-@dataclass(frozen=True)
-class Layers:
-    """All of them. Subclasses choose fewer."""
-
-    def tensors(self, schema: Schema) -> tuple[str, ...]:
-        return schema.trainable
 
 
 ALL = Layers()
@@ -73,3 +66,16 @@ class Classifier(Layers):
                 break
             chosen = layer + chosen
         return tuple(chosen)
+
+
+@dataclass(frozen=True)
+class Norms(Layers):
+    """Normalisation layers: those whose tensors are all vectors. Kept local, they give FedBN."""
+
+    def tensors(self, schema: Schema) -> tuple[str, ...]:
+        layers = schema.layers.values()
+        return tuple(n for names in layers if all(len(schema[n].shape) == 1 for n in names) for n in names)
+
+    def with_buffers(self, schema: Schema) -> tuple[str, ...]:
+        # A norm without a scale and shift has buffers alone.
+        return (*self.tensors(schema), *schema.buffers)

@@ -9,6 +9,7 @@ from covey.core.examples import Array
 from covey.core.schema import Tensors
 from covey.core.slots.optimizer import Optimizer
 from covey.errors import require
+from covey.parts.ranking import largest
 
 
 def _require_decay(name: str, value: float) -> None:
@@ -28,6 +29,23 @@ class Momentum(Optimizer):
     def move(self, direction: Array, state: Tensors) -> tuple[Array, Tensors]:
         velocity = np.asarray(self.momentum * state.get("velocity", 0) + direction)
         return self.lr * velocity, {"velocity": velocity}
+
+
+@dataclass(frozen=True)
+class TopKMomentum(Momentum):
+    """v ← β·v + Δ; e ← e + lr·v; the largest `fraction` of each tensor's e moves the model and leaves e."""
+
+    fraction: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.fraction <= 1, f"server_topk is above 0 and at most 1, not {self.fraction}.")
+
+    def move(self, direction: Array, state: Tensors) -> tuple[Array, Tensors]:
+        wanted, kept = super().move(direction, state)
+        owed = np.asarray(wanted + state.get("error", 0))
+        chosen = largest(owed, self.fraction)
+        return np.where(chosen, owed, 0), kept | {"error": np.where(chosen, 0, owed)}
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class DynamicRegulariser(Rule):
 
     beta: float = 0.01
     name = "dynamic"
+    remembers = True
 
     def __post_init__(self) -> None:
         require(0 < self.beta < math.inf, f"beta must be above 0, not {self.beta}.")

@@ -38,6 +38,26 @@ class Rounds(Schedule):
 
 
 @dataclass(frozen=True)
+class Poisson(Schedule):
+    """Rounds in which each client takes part with chance per_round / clients, on a coin of its own.
+
+    This is the sampling that a privacy accountant can credit.
+    """
+
+    synchronous = independent = True
+
+    def openings(self, working: int, buffered: int) -> int:
+        return 0 if working or buffered else self.per_round
+
+    def ready(self, working: int, buffered: int) -> bool:
+        return buffered > 0 and not working
+
+    @property
+    def waits_for_all(self) -> bool:
+        return self.deadline is None
+
+
+@dataclass(frozen=True)
 class Buffered(Schedule):
     """Keeps `per_round` clients at work, and steps on every `buffer` accepted replies.
 
@@ -56,3 +76,7 @@ class Buffered(Schedule):
 
     def ready(self, working: int, buffered: int) -> bool:
         return buffered >= self.buffer
+
+    @property
+    def step_replies(self) -> int:
+        return self.buffer

@@ -50,7 +50,7 @@ class SyntheticShuffle(Stage):
         require(self.train_on in ("both", "real", "synthetic"), f"train_on cannot be {self.train_on!r}.")
         require(self.near_copy >= 0 and 0 < self.fit_on <= 1, "near_copy is 0 or more, and fit_on a share.")
 
-    def check(self, schema: Schema) -> None:
+    def check_model(self, schema: Schema) -> None:
         require(schema.classes, "Synthetic shuffling needs classes, and these targets are quantities.")
         require(
             self.source == "ready-made" or not schema.example or schema.example.dtype.kind != "i",

@@ -51,6 +51,9 @@ class Tiers(Width):
         return self.widths[-1]
 
     def choose(self, occasion: Occasion, slice_at: Callable[[float], Projection]) -> float:
+        return self.for_client(occasion)
+
+    def for_client(self, occasion: Occasion) -> float:
         if len(self.widths) == 1 or occasion.timing is None:
             return self.narrowest
         return self.widths[int(occasion.slowness * len(self.widths))]

@@ -1,6 +1,5 @@
 """Gathers settings from presets, files and flags, and writes them back as TOML."""
 
-import inspect
 import json
 import os
 import tomllib
@@ -16,6 +15,7 @@ from covey.data import DATASETS
 from covey.errors import InputError, require, unknown
 from covey.parts.shuffling import DEFAULT_STEPS
 from covey.runs.planning import plan_settings
+from covey.runs.recipes import cooked, named_recipe, recipe_names, recipe_options
 from covey.runs.settings import NAMES, PYTHON_OBJECT, Settings, group_of
 from covey.runs.values import checked
 from covey.simulation.fleet_file import FLEETS
@@ -26,7 +26,18 @@ Values = dict[str, Any]
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("presets/*.toml"))}
 
 # Giving one setting of such a group replaces the others from a file or a preset.
-_ALTERNATIVES = (("local_epochs", "local_steps"), ("lr_schedule", "milestones", "half_life"))
+_ALTERNATIVES = (
+    ("local_epochs", "local_steps"),
+    ("lr_schedule", "milestones", "half_life"),
+    ("epsilon", "noise"),
+)
+# A new part outdates the values that a run recorded for the old one.
+_RECORDED = {
+    "server_optimizer": ("server_lr",),
+    "uplink": ("error_feedback",),
+    "downlink": ("downlink_changes",),
+    "view": tuple(name for name in NAMES if group_of(name) == "Sub-models"),
+}
 _OTHER_NAMES = {
     "learning_rate": "lr",
     "epochs": "local_epochs",
@@ -95,9 +106,15 @@ def anchored(values: Values, folder: Path) -> Values:
         looks_like_path = key == "out" or Path(text).suffix or len(Path(text).parts) > 1
         if text and text.lower() not in names and (looks_like_path or os.path.exists(absolute(text))):
             result[key] = absolute(text)
-    file, _, factory = texts.get("model", "").rpartition(":")
-    if file.endswith(".py"):
-        result["model"] = f"{absolute(file)}:{factory}"
+
+    def code(spec: str) -> str:
+        file, _, name = spec.rpartition(":")
+        return f"{absolute(file)}:{name}" if file.endswith(".py") else spec
+
+    if "model" in texts:
+        result["model"] = code(texts["model"])
+    if "algorithm" in texts:
+        result["algorithm"] = "+".join(map(code, recipe_names(texts["algorithm"])))
     return result
 
 
@@ -107,8 +124,9 @@ def overridden(base: Values, overrides: Values) -> Values:
         replaced |= {"schedule", "buffer"} if "schedule" in overrides else {"schedule"}
     if overrides.keys() & {"lr_schedule", "half_life"} and "milestones" not in overrides:
         replaced.add("gamma")
+    replaced |= {name for part, names in _RECORDED.items() if part in overrides for name in names}
     before, after = (values.get("algorithm", "fedavg") for values in (base, base | overrides))
-    if PYTHON_OBJECT not in (before, after) and named_recipe(before) is not named_recipe(after):
+    if PYTHON_OBJECT not in (before, after) and recipe_names(before) != recipe_names(after):
         replaced |= _left_behind(base, named_recipe(before), named_recipe(after))
     return {key: value for key, value in base.items() if key not in replaced} | overrides
 
@@ -116,26 +134,14 @@ def overridden(base: Values, overrides: Values) -> Values:
 def _left_behind(base: Values, old: Recipe, new: Recipe) -> set[str]:
     """The settings that belong to the old algorithm, or only record its own choices, as a run's do."""
     cohort = base["per_round"] if isinstance(base.get("per_round"), int) else 10
-    chosen = json.loads(json.dumps(plan_settings(old(Local(), per_round=max(cohort, 1)))))
-    by_recipe = (name for name in chosen if group_of(name) in ("Plan", "Sub-models") and name != "per_round")
+    chosen = json.loads(json.dumps(plan_settings(cooked(old, Local(), max(cohort, 1), {}))))
+    by_recipe = (
+        name for name in chosen if group_of(name) in ("Plan", "Parts", "Sub-models") and name != "per_round"
+    )
     names = {name for name in by_recipe if base.get(name) == chosen[name]}
-    if not new(Local(), per_round=1).view.cuts_channels:
+    if not (base.get("view") or cooked(new, Local(), max(cohort, 1), {}).view.cuts_channels):
         names |= {name for name in NAMES if group_of(name) == "Sub-models"}
     return names | (recipe_options(old).keys() - recipe_options(new).keys())
-
-
-def named_recipe(name: object) -> Recipe:
-    spelling = str(name).strip().lower().replace("_", "-")
-    if spelling not in ALGORITHMS:
-        raise unknown("algorithm", str(name), ALGORITHMS)
-    return ALGORITHMS[spelling]
-
-
-def recipe_options(recipe: Recipe) -> dict[str, inspect.Parameter]:
-    """The settings that a recipe adds to the common ones."""
-    _local, *others = inspect.signature(recipe).parameters.values()
-    named = (p for p in others if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-    return {parameter.name: parameter for parameter in named if parameter.name not in NAMES}
 
 
 def validated(values: Values, recipe: Recipe | None) -> Settings:

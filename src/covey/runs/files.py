@@ -26,12 +26,15 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
-    """If `durable`, the file also survives a power cut."""
+def write_atomically(path: Path, content: bytes, durable: bool = True, secret: bool = False) -> None:
+    """If `durable`, the file also survives a power cut. If `secret`, only its owner can ever read it."""
     partial = path.with_name(path.name + PARTIAL)
     with writing(path):
         try:
-            with open(partial, "wb") as file:
+            partial.unlink(missing_ok=True)  # or it would keep its permissions
+            with open(
+                partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if secret else 0o666)
+            ) as file:
                 file.write(content)
                 if durable:
                     file.flush()

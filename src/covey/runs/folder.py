@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +13,15 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
+from covey.core.privacy import Secret
 from covey.core.schema import Tensors
 from covey.errors import InputError, require
-from covey.runs.files import PARTIAL, write_atomically
+from covey.runs.files import PARTIAL, write_atomically, writing
 from covey.runs.log import finite
 
 SUMMARY_FORMAT = 1
 _LOCK = ".lock"
+_KEY_BYTES = 32
 
 
 class RunFolder:
@@ -31,6 +34,8 @@ class RunFolder:
         self.events = path / "events.jsonl"
         self.model = path / "model.safetensors"
         self.compact = path / "compact.safetensors"
+        self.local = path / "local"
+        self.key = path / "privacy.key"
         self.summary = path / "summary.json"
         self.report = path / "report.html"
 
@@ -91,11 +96,29 @@ class RunFolder:
         finally:
             lock.release()
 
+    def local_layers(self, client: int) -> Path:
+        return self.local / f"{client}.safetensors"
+
     def write_model(self, weights: Tensors) -> None:
-        contiguous = {name: np.asarray(values, order="C") for name, values in weights.items()}
-        write_atomically(self.model, safetensors.numpy.save(contiguous, {"format": "pt"}))
+        write_atomically(self.model, _for_torch(weights))
+
+    def write_local_layers(self, client: int, weights: Tensors) -> None:
+        with writing(self.local):
+            self.local.mkdir(exist_ok=True)
+        write_atomically(self.local_layers(client), _for_torch(weights), durable=False)
 
     def write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
         stored: dict[str, Any] = finite({"format": SUMMARY_FORMAT, **summary})
         write_atomically(self.summary, json.dumps(stored, indent=2).encode() + b"\n")
         return stored
+
+
+def secret_of(folder: RunFolder | None) -> Secret:
+    """The run's key, or a new one. Released steps are never drawn again, so a lost key costs no privacy."""
+    stored = folder.key.read_bytes() if folder and folder.key.exists() else b""
+    return Secret(stored if len(stored) == _KEY_BYTES else secrets.token_bytes(_KEY_BYTES))
+
+
+def _for_torch(weights: Tensors) -> bytes:
+    contiguous = {name: np.asarray(values, order="C") for name, values in weights.items()}
+    return safetensors.numpy.save(contiguous, {"format": "pt"})

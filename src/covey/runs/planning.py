@@ -1,6 +1,5 @@
 """Turns settings into a plan, and reads a plan's choices back as settings."""
 
-import inspect
 import math
 import os
 from dataclasses import fields, replace
@@ -12,32 +11,35 @@ from covey.algorithms import Recipe
 from covey.core.local import Local
 from covey.core.plan import Plan
 from covey.core.rates import Cosine, HalfLife, LrSchedule, Milestones
-from covey.core.slots.merge import Staleness
+from covey.core.slots.part import Incompatible
 from covey.core.slots.schedule import Schedule
 from covey.core.slots.view import Full, View
-from covey.errors import InputError, require, unknown
+from covey.errors import InputError, require
 from covey.parts import (
     Buffered,
     Channels,
     DriftDiversity,
     Fitting,
     Given,
-    Hinge,
     Mask,
     Named,
-    Polynomial,
+    Poisson,
+    Privacy,
     Rounds,
     Static,
     SyntheticShuffle,
     Tiers,
 )
 from covey.parts.shuffling import DEFAULT_STEPS
+from covey.runs import spelling
 from covey.runs.compact import read_compact
 from covey.runs.folder import RunFolder
+from covey.runs.recipes import cooked
 from covey.runs.settings import Settings
 
 _DEFAULT_PER_ROUND = 10
-_STALENESS: dict[str, type[Staleness]] = {"constant": Staleness, "polynomial": Polynomial, "hinge": Hinge}
+_SCHEDULES: dict[str, type[Schedule]] = {"rounds": Rounds, "buffered": Buffered, "poisson": Poisson}
+_PRIVACY = {"epsilon": "epsilon", "noise": "noise", "delta": "delta", "privacy_clip": "clip"}
 _LR_SCHEDULES = {LrSchedule: "constant", Milestones: "step", Cosine: "cosine", HalfLife: "half-life"}
 _SHUFFLE = {
     "synthetic_samples": "samples",
@@ -63,15 +65,20 @@ def build_plan(settings: Settings, recipe: Recipe, clients: int) -> Plan:
         lr_schedule=_lr_schedule(settings),
         **{name: getattr(settings, name) for name in _LOCAL},
     )
-    arguments = dict(settings.options)
-    if "per_round" in inspect.signature(recipe).parameters:
-        arguments["per_round"] = _cohort(settings.per_round, clients)
-    plan = recipe(local, **arguments)
-    require(isinstance(plan, Plan), f"A recipe must return a Plan, not {type(plan).__name__}.")
+    plan = cooked(recipe, local, _cohort(settings.per_round, clients), settings.options)
+    privacy = _privacy(settings, plan.privacy)
     changes: dict[str, Any] = {
-        "schedule": _schedule(settings, plan.schedule),
-        "view": _view(settings, plan.view),
+        "schedule": _schedule(settings, plan.schedule, private=privacy is not None),
+        "view": _view(settings, spelling.part("view", settings.view) if settings.view else plan.view),
+        "merge": spelling.part("merge", settings.merge) if settings.merge else plan.merge,
+        "optimizer": plan.optimizer,
+        "privacy": privacy,
+        **_codecs(settings, plan),
     }
+    if settings.server_optimizer:
+        changes["optimizer"] = spelling.part("server_optimizer", settings.server_optimizer)
+    if settings.local_layers:
+        changes["local_layers"] = spelling.local_layers(settings.local_layers)
     replies = (settings.rounds or math.inf) * plan.schedule.per_round
     require(
         getattr(changes["schedule"], "buffer", 1) <= replies,
@@ -80,13 +87,15 @@ def build_plan(settings: Settings, recipe: Recipe, clients: int) -> Plan:
     if settings.weighting is not None:
         changes["weighting"] = settings.weighting
     if settings.server_lr is not None:
-        changes["optimizer"] = replace(plan.optimizer, lr=settings.server_lr)
+        changes["optimizer"] = replace(changes["optimizer"], lr=settings.server_lr)
     if settings.staleness is not None:
-        require(hasattr(plan.merge, "staleness"), f"The merge of {settings.algorithm} has no staleness.")
-        changes["merge"] = replace(plan.merge, staleness=_staleness(settings.staleness))  # type: ignore[call-arg]
+        require(
+            hasattr(changes["merge"], "staleness"), f"The merge of {settings.algorithm} has no staleness."
+        )
+        changes["merge"] = replace(changes["merge"], staleness=spelling.part("staleness", settings.staleness))
     if settings.drift_diversity and DriftDiversity() not in plan.rules:
         require(
-            getattr(changes["schedule"], "buffer", plan.schedule.per_round) > 1,
+            changes["schedule"].step_replies > 1,
             "drift_diversity compares a step's replies, and each step has one. Raise buffer or per_round.",
         )
         changes["rules"] = (*plan.rules, DriftDiversity())
@@ -102,13 +111,16 @@ def plan_settings(plan: Plan) -> dict[str, Any]:
     schedule, local, decay = plan.schedule, plan.local, plan.local.lr_schedule
     return {
         "per_round": schedule.per_round,
-        "schedule": {Rounds: "rounds", Buffered: "buffered"}.get(type(schedule)),
+        "schedule": {kind: name for name, kind in _SCHEDULES.items()}.get(type(schedule)),
         "buffer": getattr(schedule, "buffer", None),
         "deadline": schedule.deadline,
         "over_select": getattr(schedule, "over_select", None),
-        "staleness": _spelled(getattr(plan.merge, "staleness", None)),
+        "staleness": spelling.spelled_staleness(getattr(plan.merge, "staleness", None)),
         "weighting": plan.weighting,
         "server_lr": plan.optimizer.lr,
+        "error_feedback": plan.error_feedback,
+        "downlink_changes": plan.downlink_changes,
+        **{name: getattr(plan.privacy, field, None) for name, field in _PRIVACY.items()},
         **_view_settings(plan.view),
         "local_epochs": None if local.steps else local.epochs,
         "local_steps": local.steps,
@@ -118,6 +130,31 @@ def plan_settings(plan: Plan) -> dict[str, Any]:
         "half_life": decay.rounds if isinstance(decay, HalfLife) else None,
         **{name: getattr(local, name) for name in _LOCAL},
     }
+
+
+def _codecs(settings: Settings, plan: Plan) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for link, memory in (("uplink", "error_feedback"), ("downlink", "downlink_changes")):
+        if spec := getattr(settings, link):
+            codec = changes[link] = spelling.codec(link, spec)
+            changes[memory] = codec.dense is not codec
+        if getattr(settings, memory) is not None:
+            changes[memory] = getattr(settings, memory)
+    return changes
+
+
+def _privacy(settings: Settings, own: Privacy | None) -> Privacy | None:
+    given = {field: v for name, field in _PRIVACY.items() if (v := getattr(settings, name)) is not None}
+    if own is None and not (settings.epsilon or settings.noise):
+        require(
+            not given, "delta and privacy_clip belong to privacy. Set epsilon or noise too, or drop them."
+        )
+        return None
+    if settings.weighting == "examples":
+        raise Incompatible(
+            "Privacy", "weighting=examples", "Each client must count alike. Use weighting=uniform."
+        )
+    return Privacy(**given) if own is None else replace(own, **given)
 
 
 def _view(settings: Settings, own: View) -> View:
@@ -131,8 +168,9 @@ def _view(settings: Settings, own: View) -> View:
         for name in _view_settings(own):
             require(
                 not getattr(settings, name),
-                f"{name} belongs to sub-models, which {settings.algorithm} has none of. Drop it, or use an "
-                "algorithm such as asyncdrop or heterofl.",
+                f"{name} belongs to sub-models, which {settings.algorithm} has none of. Drop it, or use "
+                "view=channels or an algorithm such as heterofl. A plan has one view, so neither goes on top "
+                "of a sketch or a mask.",
             )
         return own
     width = own.width
@@ -181,13 +219,13 @@ def _cohort(per_round: float | None, clients: int) -> int:
     return max(int(clients * Fraction(str(per_round))), 1)  # in floating point, 100 × 0.29 is below 29
 
 
-def _schedule(settings: Settings, own: Schedule) -> Schedule:
+def _schedule(settings: Settings, own: Schedule, private: bool) -> Schedule:
     kind = settings.schedule or ("buffered" if settings.buffer else None)
+    if private and kind is None and type(own) is Rounds and not (own.over_select or settings.over_select):
+        kind = "poisson"
     schedule = own
-    if kind == "rounds" and not isinstance(own, Rounds):
-        schedule = Rounds(own.per_round, deadline=own.deadline)
-    elif kind == "buffered" and not isinstance(own, Buffered):
-        schedule = Buffered(own.per_round, deadline=own.deadline)
+    if kind and not isinstance(own, _SCHEDULES[kind]):
+        schedule = _SCHEDULES[kind](own.per_round, deadline=own.deadline)
     for name, needs in (("deadline", ""), ("buffer", "buffered"), ("over_select", "rounds")):
         value = getattr(settings, name)
         if value is not None and hasattr(schedule, name):
@@ -217,24 +255,3 @@ def _lr_schedule(settings: Settings) -> LrSchedule:
         require(settings.rounds, "lr_schedule=cosine needs --rounds, over which it decays.")
         return Cosine(settings.rounds or 0)
     return LrSchedule()
-
-
-def _staleness(spec: str) -> Staleness:
-    kind, *numbers = spec.lower().replace(",", ":").split(":")
-    if kind not in _STALENESS:
-        raise unknown("staleness", kind, _STALENESS)
-    try:
-        return _STALENESS[kind](*map(float, numbers))
-    except InputError:
-        raise
-    except (TypeError, ValueError):
-        raise InputError(
-            f"staleness cannot be {spec!r}. Write constant, polynomial:0.5 or hinge:10:4."
-        ) from None
-
-
-def _spelled(staleness: Staleness | None) -> str | None:
-    for name, kind in _STALENESS.items():
-        if type(staleness) is kind:
-            return ":".join([name, *(repr(float(value)) for value in vars(staleness).values())])
-    return None

@@ -31,12 +31,14 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid")
 
-    algorithm: str = _setting("Plan", "fedavg", "The algorithm.")
+    algorithm: str = _setting(
+        "Plan", "fedavg", "The algorithm: a name, file.py:recipe, or several joined by +."
+    )
     per_round: Count | Share | None = _setting(
         "Plan", None, "Clients at work: a number, or a share such as 0.1. By default 10, or all if fewer."
     )
-    schedule: Literal["rounds", "buffered"] | None = _setting(
-        "Plan", None, "Synchronous rounds or buffered asynchrony, in place of the algorithm's own."
+    schedule: Literal["rounds", "buffered", "poisson"] | None = _setting(
+        "Plan", None, "Rounds, buffered asynchrony, or rounds by coin toss, in place of the algorithm's own."
     )
     buffer: Count | None = _setting("Plan", None, "Replies for each step. It makes the plan asynchronous.")
     deadline: Positive | None = _setting("Plan", None, "Seconds after which a task is given up.")
@@ -48,6 +50,42 @@ class Settings(BaseModel):
     )
     weighting: Weighting | None = _setting("Plan", None, "Clients count by their examples, or equally.")
     server_lr: NonNegative | None = _setting("Plan", None, "The size of the server's step.")
+
+    view: str | None = _setting(
+        "Parts", None, "full, channels[:random|ranked|prefix|rolling], mask[:DENSITY] or sketch[:KEPT]."
+    )
+    merge: str | None = _setting(
+        "Parts", None, "mean, mix, normalised, median, trimmed-mean, krum, multi-krum or norm-bound."
+    )
+    server_optimizer: str | None = _setting(
+        "Parts", None, "sgd, momentum[:BETA], adam, yogi, adagrad or topk[:FRACTION:BETA]."
+    )
+    uplink: str | None = _setting(
+        "Parts", None, "raw, float16, bfloat16, 8bit, 4bit, topk:FRACTION or, say, topk:0.05+8bit."
+    )
+    downlink: str | None = _setting("Parts", None, "The same choices, for what clients download.")
+    error_feedback: bool | None = _setting(
+        "Parts", None, "Carry what an upload left out into the next. On by default with top-k."
+    )
+    downlink_changes: bool | None = _setting(
+        "Parts", None, "Send the change against the model that a client holds. On with top-k."
+    )
+    local_layers: tuple[str, ...] = _setting(
+        "Parts", (), "Layers that stay with each client: names, norms (FedBN) or last."
+    )
+
+    epsilon: Positive | None = _setting(
+        "Privacy", None, "The privacy budget of the whole run, for each client."
+    )
+    noise: Positive | None = _setting(
+        "Privacy", None, "The noise's deviation over privacy_clip. By default the least for epsilon."
+    )
+    delta: Annotated[float, Field(gt=0, lt=1)] | None = _setting(
+        "Privacy", None, "The chance that the guarantee fails: 1e-5 by default."
+    )
+    privacy_clip: Positive | None = _setting(
+        "Privacy", None, "The largest norm of a client's change: 1 by default."
+    )
 
     data: str = _setting("Data", "sample", "A built-in data set, a file or a folder.")
     label: str | None = _setting("Data", None, "The array or column to predict.")
@@ -142,6 +180,10 @@ class Settings(BaseModel):
     availability: Chance | None = _setting("Fleet", None, "Every device's chance of being online.")
     failure: Chance | None = _setting("Fleet", None, "Every device's chance of dropping out of a task.")
     memory_mb: Positive | None = _setting("Fleet", None, "Every device's memory budget, for width=auto.")
+    faulty: BelowOne = _setting("Fleet", 0.0, "The share of clients that misbehave.")
+    fault: str = _setting(
+        "Fleet", "scaled:-10", "How they do: flip-labels, scaled:FACTOR or random:DEVIATION."
+    )
     server_gflops: Annotated[float, Field(gt=0, allow_inf_nan=True)] = _setting(
         "Fleet", 100.0, "The simulated server's compute rate."
     )

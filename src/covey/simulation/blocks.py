@@ -20,6 +20,5 @@ def block_size(plan: Plan, schema: Schema, examples: Array) -> int:
     typical = max(int(examples.sum() // (examples > 0).sum()), 1)
     operations = max(planned_operations(plan, Projection(schema), typical), 1)
     enough = int(_OPERATIONS_PER_PARAMETER * schema.parameters / operations)
-    stateful = plan.local.keep_optimizer or plan.side_data(schema)
-    largest = min(_LARGEST, _MOST_STATE_VALUES // schema.parameters) if stateful else _LARGEST
+    largest = min(_LARGEST, _MOST_STATE_VALUES // schema.parameters) if plan.stateful else _LARGEST
     return max(min(enough, largest, plan.schedule.per_round // _FEWEST_BLOCKS), 1)

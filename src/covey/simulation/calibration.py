@@ -6,17 +6,13 @@ import numpy as np
 
 from covey.core import conformal, seeds
 from covey.core.examples import Array
-from covey.core.schema import Tensors
-from covey.data import FederatedData
-from covey.simulation.engines.base import Engine
-from covey.simulation.evaluation import predict
+from covey.simulation.evaluation import Evaluator
 
 
-def calibrate(
-    engine: Engine, weights: Tensors, data: FederatedData, batch_size: int, miss_rate: float, seed: int
-) -> dict[str, Any]:
+def calibrate(evaluator: Evaluator, miss_rate: float, seed: int) -> dict[str, Any]:
     """On the clients' held-out data if there is a test set apart from it, and otherwise on a random half."""
-    sets = [pair for pair in predict(engine, weights, data, batch_size) if len(pair[1])]
+    data = evaluator.data
+    sets = [pair for pair in evaluator.predict() if len(pair[1])]
     if len(sets) == 2 and data.test is not data.evaluation.pool:
         (measuring, calibrating), source = sets, "the clients' held-out data"
     else:

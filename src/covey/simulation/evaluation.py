@@ -1,6 +1,7 @@
 """Runs a model on the server's test set and on the clients' held-out data, across all workers."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from covey.core import seeds
 from covey.core.examples import Array
 from covey.core.learner import Score
+from covey.core.memory import StateStore
+from covey.core.messages import LOCAL
 from covey.core.schema import Role, Tensors
 from covey.core.server import Server
 from covey.data import FederatedData
@@ -32,45 +35,60 @@ class Evaluation:
         return self.test if self.test.examples else self.held_out
 
 
-def exported_weights(engine: Engine, server: Server, data: FederatedData) -> Tensors:
-    """The model to evaluate and save."""
-    weights = server.weights
-    if not (server.plan.view.recalibrates and server.schema.names(Role.STATISTIC)):
-        return weights
-    examples = data.test or data.evaluation.pool.subset(data.evaluation.groups.rows)
-    rows = seeds.stream(server.seed, "statistics").permutation(len(examples))
-    job = Measuring(weights, examples.take(np.resize(rows, _MEASURED_EXAMPLES))[0])
-    measured: Tensors = engine.result(engine.submit(lambda: job, (AT_ONCE,)))
-    return weights | measured
+class Evaluator:
+    """Holds the model to evaluate and save, as the server has it now."""
 
+    def __init__(
+        self, engine: Engine, server: Server, store: StateStore, data: FederatedData, batch_size: int
+    ) -> None:
+        self._engine, self._server, self._store = engine, server, store
+        self.data, self._batch_size = data, batch_size
+        self.weights = server.weights | self._measured_statistics()
 
-def evaluate(engine: Engine, weights: Tensors, data: FederatedData, batch_size: int) -> Evaluation:
-    return Evaluation(*(sum(scores, Score()) for scores in _run(engine, weights, data, batch_size, False)))
+    def evaluate(self) -> Evaluation:
+        return Evaluation(*(sum(scores, Score()) for scores in self._run(outputs=False)))
 
+    def predict(self) -> list[tuple[Array, Array]]:
+        """Outputs and targets, for the test set and then for the held-out data."""
+        return [
+            (
+                np.concatenate([pair[0] for pair in pairs] or [[]]),
+                np.concatenate([pair[1] for pair in pairs] or [[]]),
+            )
+            for pairs in self._run(outputs=True)
+        ]
 
-def predict(
-    engine: Engine, weights: Tensors, data: FederatedData, batch_size: int
-) -> list[tuple[Array, Array]]:
-    """Outputs and targets, for the test set and then for the held-out data."""
-    return [
-        (
-            np.concatenate([pair[0] for pair in pairs] or [[]]),
-            np.concatenate([pair[1] for pair in pairs] or [[]]),
+    def local_layers(self, client: int) -> Tensors:
+        """As they go with `weights`. None for a client that has yet to train."""
+        server = self._server
+        own = self._store.get(client).get(LOCAL) if server.schema.local else None
+        return (
+            {name: values for name, values in server.weights_with(own).items() if name in own} if own else {}
         )
-        for pairs in _run(engine, weights, data, batch_size, True)
-    ]
 
+    def _measured_statistics(self) -> Tensors:
+        server, data = self._server, self.data
+        if not (server.plan.view.recalibrates and server.schema.names(Role.STATISTIC)):
+            return {}
+        examples = data.test or data.evaluation.pool.subset(data.evaluation.groups.rows)
+        rows = seeds.stream(server.seed, "statistics").permutation(len(examples))
+        job = Measuring(server.weights, examples.take(np.resize(rows, _MEASURED_EXAMPLES))[0])
+        measured: Tensors = self._engine.result(self._engine.submit(lambda: job, (AT_ONCE,)))
+        return measured
 
-def _run(
-    engine: Engine, weights: Tensors, data: FederatedData, batch_size: int, outputs: bool
-) -> list[list[Any]]:
-    def submit(held_out: bool, span: range) -> Any:
-        return engine.submit(lambda: Scoring(weights, held_out, span, batch_size, outputs), (AT_ONCE,))
+    def _run(self, outputs: bool) -> list[list[Any]]:
+        def job(held_out: bool, span: range) -> Scoring:
+            local = {client: self.local_layers(client) for client in span} if held_out else {}
+            return Scoring(self.weights, held_out, span, self._batch_size, outputs, local)
 
-    tests = _spans(len(data.test) if data.test else 0, _BATCHES_PER_JOB * batch_size)
-    clients = _spans(data.clients if data.held_out_sizes.any() else 0, _CLIENTS_PER_JOB)
-    groups = [submit(False, span) for span in tests], [submit(True, span) for span in clients]
-    return [[item for order in orders for item in engine.result(order)] for orders in groups]
+        data, engine = self.data, self._engine
+        tests = _spans(len(data.test) if data.test else 0, _BATCHES_PER_JOB * self._batch_size)
+        clients = _spans(data.clients if data.held_out_sizes.any() else 0, _CLIENTS_PER_JOB)
+        groups = [
+            [engine.submit(partial(job, held_out, span), (AT_ONCE,)) for span in spans]
+            for held_out, spans in ((False, tests), (True, clients))
+        ]
+        return [[item for order in orders for item in engine.result(order)] for orders in groups]
 
 
 def _spans(count: int, unit: int) -> list[range]:

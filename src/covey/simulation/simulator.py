@@ -10,12 +10,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from covey.core import events, wire
 from covey.core.client import planned_operations
 from covey.core.events import Dropped, Status, Ticket
-from covey.core.memory import Edits, State
+from covey.core.memory import Edits, StateStore
 from covey.core.messages import TRAINING, Task
 from covey.core.roster import Timing
 from covey.core.server import Server
@@ -29,14 +29,6 @@ from covey.simulation.workshop import Assignment, Outcome, Trained, Training
 Record = dict[str, Any]
 
 _OPERATIONS_PER_MERGED_VALUE = 2
-
-
-class StateStore(Protocol):
-    """The clients' accepted state."""
-
-    def get(self, client: int) -> State: ...
-
-    def commit(self, client: int, task: int, edits: Edits) -> None: ...
 
 
 @dataclass
@@ -148,7 +140,7 @@ class Simulator:
     def _launch(self, tickets: tuple[Ticket, ...]) -> None:
         server, going = self.server, {}
         for ticket in tickets:
-            task, pace = server.task(ticket), self._fleet.pace(server.seed, ticket.client, ticket.turn)
+            task, pace = self._task(ticket), self._fleet.pace(server.seed, ticket.client, ticket.turn)
             size = wire.length(task)
             compute = pace.compute(self._least_operations(ticket))
             flight = Flight(
@@ -174,6 +166,11 @@ class Simulator:
             self._blocks[entry.task] = list(going)
             self._agenda.add(entry)
             self._submit(entry, list(going.values()))
+
+    def _task(self, ticket: Ticket) -> Task:
+        # The client's own state serves as the server's copy of what it holds, since the two are equal.
+        held = self._store.get(ticket.client) if self.server.plan.downlink_changes else None
+        return self.server.task(ticket, held)
 
     def _least_operations(self, ticket: Ticket) -> float:
         if ticket.stage != TRAINING:
@@ -303,6 +300,4 @@ class Simulator:
         self._blocks = {tasks[0]: tasks for tasks in saved["blocks"]}
         for entry in self._agenda.entries():
             if entry.kind == Kind.BLOCK and entry.task in self._blocks:
-                self._submit(
-                    entry, [self.server.task(self.server.tickets[t]) for t in self._blocks[entry.task]]
-                )
+                self._submit(entry, [self._task(self.server.tickets[t]) for t in self._blocks[entry.task]])

@@ -19,6 +19,7 @@ from covey.core.schema import Tensors
 from covey.core.tally import Tally
 from covey.data import FederatedData
 from covey.errors import describe
+from covey.simulation.faults import Fault, FaultyLearner
 
 
 class Model(Protocol):
@@ -37,6 +38,7 @@ class Setup:
     model: Model
     frozen: Tensors
     data: FederatedData
+    faults: dict[int, Fault] = field(default_factory=dict)  # by client
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Scoring:
     span: range
     batch_size: int
     outputs: bool = False  # gives outputs and targets in place of scores
+    local: dict[int, Tensors] = field(default_factory=dict)  # by client, in place of those of `weights`
 
 
 @dataclass(frozen=True)
@@ -113,10 +116,10 @@ class Workshop:
     def _train(self, assignment: Assignment, tally: Tally | None) -> Outcome:
         intake, ticket = self._setup.intake, assignment.ticket
         data = self._setup.data.client(ticket.client)
+        fault = self._setup.faults.get(ticket.client)
+        learner: Any = self._learner if fault is None else FaultyLearner(self._learner, intake.schema, fault)
         try:
-            finished = perform(
-                intake.plan, intake.schema, self._learner, assignment.task, data, assignment.state
-            )
+            finished = perform(intake.plan, intake.schema, learner, assignment.task, data, assignment.state)
         except MemoryError:
             raise  # the simulating machine's trouble, which must not pass for the client's
         except Exception as error:
@@ -134,15 +137,15 @@ class Workshop:
     def _score(self, job: Scoring) -> list[Any]:
         data, local = self._setup.data, self._setup.intake.plan.local
         if job.held_out:
-            sets = [data.held_out(client) for client in job.span]
+            sets = [(data.held_out(client), job.weights | job.local.get(client, {})) for client in job.span]
         else:
             assert data.test is not None
-            sets = [data.test.subset(np.arange(job.span.start, job.span.stop))]
+            sets = [(data.test.subset(np.arange(job.span.start, job.span.stop)), job.weights)]
         results: list[Any] = []
-        for examples in filter(len, sets):
+        for examples, weights in (pair for pair in sets if len(pair[0])):
             batches = plain_batches(examples, job.batch_size, local)
             if job.outputs:
-                results.append((self._learner.predict(job.weights, batches), examples.targets))
+                results.append((self._learner.predict(weights, batches), examples.targets))
             else:
-                results.append(self._learner.evaluate(job.weights, batches, local))
+                results.append(self._learner.evaluate(weights, batches, local))
         return results

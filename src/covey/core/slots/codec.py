@@ -9,13 +9,19 @@ import numpy as np
 from covey.core.examples import Array
 from covey.core.messages import InvalidMessage, Payload
 from covey.core.schema import Shape
+from covey.core.slots.part import Part
 
 
 @dataclass(frozen=True)
-class Codec(ABC):
+class Codec(Part, ABC):
     """Both ends know the codec from the plan, so a payload never names it."""
 
     lossless: ClassVar[bool] = False
+
+    @property
+    def dense(self) -> "Codec":
+        """For values that must all arrive. Only a codec that leaves some out gives another than itself."""
+        return self
 
     @abstractmethod
     def encode(self, values: Array, dtype: np.dtype[Any], seed: int) -> Payload:

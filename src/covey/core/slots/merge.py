@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from covey.core.schema import Schema, Tensors
+from covey.core.slots.part import Part
 from covey.core.tally import Tally, Update
 
 
@@ -28,7 +29,7 @@ class Models:
 
 
 @dataclass(frozen=True)
-class Merge(ABC):
+class Merge(Part, ABC):
     # If so, the tallies of two sets of replies add up to the tally of both.
     linear: ClassVar[bool] = True
 
@@ -42,6 +43,10 @@ class Merge(ABC):
 
     def finish(self, tally: Tally) -> Tensors:
         return tally.change.into_mean()
+
+    def statistics(self, tally: Tally) -> Tensors:
+        """The replies' running statistics, as one set."""
+        return tally.statistics.into_mean()
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from covey.core.examples import Array
 from covey.core.schema import Tensors
+from covey.core.slots.part import Part
 from covey.errors import require
 
 
 @dataclass(frozen=True)
-class Optimizer(ABC):
+class Optimizer(Part, ABC):
     lr: float = 1.0
 
     def __post_init__(self) -> None:

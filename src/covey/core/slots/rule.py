@@ -8,6 +8,7 @@ from covey.core.learner import Adjustments
 from covey.core.local import Local
 from covey.core.regions import Patches
 from covey.core.schema import Schema, Tensors
+from covey.core.slots.part import Part
 
 
 class Reduction(Enum):
@@ -57,11 +58,14 @@ class Debriefing:
 
 
 @dataclass(frozen=True)
-class Rule:
+class Rule(Part):
     name: ClassVar[str]
+    # Whether the server keeps a mean of the clients' memories, and training follows it.
+    remembers: ClassVar[bool] = False
 
-    def check(self, local: Local) -> None:
-        """Raises InputError if the rule makes no sense with this local training."""
+    @property
+    def has_side_data(self) -> bool:
+        return type(self).side_data is not Rule.side_data
 
     def side_data(self, schema: Schema) -> SideData | None:
         return None

@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from covey.core.slots.part import Part
 from covey.errors import require
 
 
 @dataclass(frozen=True)
-class Schedule(ABC):
+class Schedule(Part, ABC):
     """`deadline` is the seconds after which a task is given up."""
 
     per_round: int
@@ -17,6 +18,8 @@ class Schedule(ABC):
 
     # If so, a step ends the round and every task still out, and replies fold in the order of their tasks.
     synchronous: ClassVar[bool]
+    # If so, each client joins a round on a coin of its own, and `per_round` is only the expected number.
+    independent: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require(self.per_round >= 1, f"per_round must be at least 1, not {self.per_round}.")
@@ -32,6 +35,11 @@ class Schedule(ABC):
     @abstractmethod
     def ready(self, working: int, buffered: int) -> bool:
         """Whether to step now."""
+
+    @property
+    def step_replies(self) -> int:
+        """How many replies a step is meant to have."""
+        return self.per_round
 
     @property
     def waits_for_all(self) -> bool:

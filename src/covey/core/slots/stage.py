@@ -11,6 +11,7 @@ from covey.core.examples import ClientData, Examples
 from covey.core.learner import Learner
 from covey.core.local import Local
 from covey.core.schema import Schema, Tensors
+from covey.core.slots.part import Part
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,11 @@ class Gathering:
 
 
 @dataclass(frozen=True)
-class Stage(ABC):
+class Stage(Part, ABC):
     name: ClassVar[str]
     clients: ClassVar[int | None] = None  # how many answers it needs, if not one from each
 
-    @abstractmethod
-    def check(self, schema: Schema) -> None:
+    def check_model(self, schema: Schema) -> None:
         """Raises InputError if the stage cannot work with this model or data."""
 
     def brief(self, schema: Schema, model: Tensors, view: Tensors, aids: Aids) -> Tensors:

@@ -1,5 +1,6 @@
 """Views decide which model a client gets, and how its change maps back."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -14,10 +15,21 @@ from covey.core.local import Local
 from covey.core.regions import Patch
 from covey.core.roster import Roster, Timing
 from covey.core.schema import Schema, Shape, Tensors
+from covey.core.slots.part import Part
 
 Selection = Tensors  # plain data, which is kept on the ticket and travels with the task
 # A selection with this entry is a standing one: the client keeps it, and later tasks carry only the entry.
 VERSION = "version"
+
+
+def digest(selection: Selection) -> int:
+    """Equal for equal selections, at both ends."""
+    if VERSION in selection:
+        return int(selection[VERSION])
+    found = hashlib.blake2b(digest_size=7)
+    for key, values in sorted(selection.items()):
+        found.update(f"{key}{values.shape}".encode() + values.tobytes())
+    return int.from_bytes(found.digest(), "little")
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,17 @@ class Projection:
     def lift(self, name: str, values: Array) -> Patch:
         return Patch(values)
 
+    def recall(self, name: str, kept: Array) -> Array:
+        """From a client's memory, which outlasts this projection and so is in the full coordinates."""
+        return self.project(name, kept)
+
+    def keep(self, name: str, values: Array) -> Patch:
+        return self.lift(name, values)
+
+    def in_full(self, name: str, kept: Array) -> Array:
+        """What a client's memory amounts to at the server."""
+        return kept
+
     @property
     def multiply_adds(self) -> float:
         """For one example's forward pass. A layer's are in proportion to its weight's entries."""
@@ -109,11 +132,12 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class View(ABC):
+class View(Part, ABC):
     """The server keeps the state; both ends build the same projection from a selection."""
 
     cuts_channels: ClassVar[bool] = False  # if so, the schema comes with its channel groups
-    prunes: ClassVar[bool] = False  # if so, it tells which layers have a sparse kernel
+    replaces_kernels: ClassVar[bool] = False  # if so, it tells which layers can take another kernel
+    shrinks: ClassVar[bool] = False  # if so, a client is spared the memory for the full model
 
     @property
     def recalibrates(self) -> bool:

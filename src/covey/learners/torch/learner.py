@@ -1,6 +1,6 @@
 """The PyTorch learner."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -21,6 +21,7 @@ from covey.learners.torch.layout import forwarding
 from covey.learners.torch.losses import count_correct, mean_loss
 from covey.learners.torch.pruning import synaptic_flow
 from covey.learners.torch.runner import Feeding, Runner
+from covey.learners.torch.sketching import sketched
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.stepping import Stepper
 from covey.learners.torch.synthesis import synthesize
@@ -97,7 +98,7 @@ class TorchLearner:
     def _train(self, lesson: Lesson, sparse: dict[str, "SparseLayer"]) -> Trained:
         asked = lesson.adjustments
         dense = {name: values for name, values in lesson.weights.items() if name not in asked.sparse}
-        runner = self._begin(dense, lesson.seed, training=True)
+        runner = self._begin(dense, lesson.seed, training=True, sketches=asked.sketches)
         parameters = self._parameters | {name: layer.values for name, layer in sparse.items()}
         stepper, probe = Stepper(parameters, lesson), None
         if asked.importance:
@@ -111,6 +112,7 @@ class TorchLearner:
         ]
         losses, correct = [], []
         with torch.enable_grad(), factored(plain) as factors, ExitStack() as stack:
+            stack.enter_context(sketched(runner, self._schema, asked.sketches))
             for layer in sparse.values():
                 stack.enter_context(forwarding(layer.layer, layer.forward))
             for x, y in lesson.batches:
@@ -133,13 +135,14 @@ class TorchLearner:
         )
 
     def gradient(self, lesson: Lesson) -> Tensors:
-        self._begin(lesson.weights, lesson.seed, training=True)
+        sketches = lesson.adjustments.sketches
+        runner = self._begin(lesson.weights, lesson.seed, training=True, sketches=sketches)
         sums, examples = (
             {name: zeros_like(self._parameters[name]) for name in lesson.adjustments.start_gradient},
             0,
         )
         for x, y in lesson.batches:
-            with torch.enable_grad():
+            with torch.enable_grad(), sketched(runner, self._schema, sketches):
                 loss = self._forward(x, y, lesson.local)[0]
                 found = torch.autograd.grad(
                     loss, [self._parameters[name] for name in sums], allow_unused=True
@@ -190,10 +193,10 @@ class TorchLearner:
         alone = len(x) == 1 and self._schema.needs_pairs
         return self._runner.forward_alone(x) if alone else self._runner.forward(x)
 
-    def _begin(self, weights: Tensors, seed: int, training: bool) -> Runner:
+    def _begin(self, weights: Tensors, seed: int, training: bool, sketches: Container[str] = ()) -> Runner:
         runner = self._runner
         self._parameters.clear()  # or a wider model's would outlive the loading of a slice
-        runner.load(weights)
+        runner.load(weights, sketches)
         self._parameters |= {name: runner.tensor(name) for name in self._schema.trainable}
         for name, constant in self._constants.items():
             runner.replace(name, constant.clone())

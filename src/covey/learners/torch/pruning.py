@@ -35,7 +35,7 @@ def with_kernels(schema: Schema, runner: Runner, x: Array) -> Schema:
         if (total := runner.forward(x).sum()).requires_grad:
             total.backward()
     marked = {
-        name: replace(schema[name], sparse_kernel=True)
+        name: replace(schema[name], plain_layer=True)
         for name, layer in layers.items()
         if layer.weight.grad is None
     }

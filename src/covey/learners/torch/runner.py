@@ -1,5 +1,6 @@
 """A module, with its tensors at hand by name and its inputs put in the form that it takes."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
@@ -50,15 +51,25 @@ class Runner:
     def replace(self, name: str, tensor: torch.Tensor) -> None:
         setattr(*self._places[name], tensor)
 
+    def stand_in(self, name: str, tensor: torch.Tensor) -> None:
+        """For a parameter under all its names, even if the tensor is a computed one."""
+        for owner, attribute in (self._places[alias] for alias in self._aliases[name]):
+            owner._parameters[attribute] = tensor  # type: ignore[assignment]
+
     @torch.no_grad()
-    def load(self, weights: Tensors) -> None:
-        """Layers take the size of the given tensors, so one module serves the full model and every slice."""
+    def load(self, weights: Tensors, sketched: Container[str] = ()) -> None:
+        """Layers take the size of the given tensors, so one module serves the full model and every slice.
+
+        A `sketched` weight's layer keeps its size.
+        """
         resized = set()
         for name, values in weights.items():
             old = self.tensor(name)
             if old.shape != values.shape or old.is_meta:
                 self._allocate(name, values.shape)
-                resized |= {name.rpartition(".")[0]} if old.shape != values.shape else set()
+                resized |= (
+                    {name.rpartition(".")[0]} if old.shape != values.shape and name not in sketched else set()
+                )
             self.tensor(name).copy_(to_tensor(values))
         for layer in resized:
             resize(self.module.get_submodule(layer), layer in self.feeding.whole_norm_groups)

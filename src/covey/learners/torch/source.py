@@ -1,23 +1,18 @@
 """Where a module comes from. A source can be sent to a worker, which builds its own copy."""
 
 import copy
-import importlib
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from torch import nn
 
 from covey.core.schema import Shape
-from covey.errors import InputError, describe, require, unknown
+from covey.errors import InputError, describe, require
 from covey.learners.torch.isolation import seeded
 from covey.learners.torch.networks import build_network
+from covey.loading import locate
 from covey.models.layers import Network
 
 
@@ -32,7 +27,7 @@ class ModelSource:
 
     def build(self, hollow: bool = False) -> nn.Module:
         """If `hollow`, a given module is copied without its weights."""
-        model = _locate(self.model) if isinstance(self.model, str) else self.model
+        model = locate(self.model, "model") if isinstance(self.model, str) else self.model
         require(
             isinstance(model, Network) or callable(model),
             f"A model is a torch.nn.Module or a function that returns one, not {type(model).__name__}.",
@@ -77,30 +72,3 @@ class ModelSource:
 def _copied(module: nn.Module, hollow: bool) -> nn.Module:
     parameters = module.parameters() if hollow else ()
     return copy.deepcopy(module, {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in parameters})
-
-
-def _locate(spec: str) -> Any:
-    place, _, attribute = spec.rpartition(":")
-    try:
-        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"Importing the model's code from {place} failed with {describe(error)}") from error
-    try:
-        return reduce(getattr, attribute.split("."), module)
-    except AttributeError:
-        defined = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
-        raise unknown(f"name in {place}:", attribute, defined) from None
-
-
-def _import_file(path: Path) -> ModuleType:
-    require(path.is_file(), f"The model's file {path} does not exist. Check the path before the colon.")
-    spec = importlib.util.spec_from_file_location(f"covey_model_{path.stem}", path)
-    assert spec is not None, "a .py file always has a loader"
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for the file's own imports, as when it runs as a script
-    # Compiled afresh: cached bytecode misses an edit made within the same second.
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return module

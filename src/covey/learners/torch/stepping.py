@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from covey.core.learner import Lesson, OptimizerState
-from covey.learners.torch.tensors import like, to_array, working_dtype, zeros_like
+from covey.learners.torch.tensors import like, to_array, to_tensor, working_dtype, zeros_like
 
 _ADAM_BETA1, _ADAM_BETA2, _ADAM_EPSILON = 0.9, 0.999, 1e-8
 _COUNT = "count"
@@ -30,8 +30,13 @@ class Stepper:
             name: like(parameters[name], values) for name, values in adjustments.step_shift.items()
         }
         self.gradient_sums = {name: zeros_like(parameters[name]) for name in adjustments.sum_gradients}
-        self._anchor = {
-            name: like(p, adjustments.anchor[name]) for name, p in parameters.items() if self._pull
+        anchors = adjustments.anchor if self._pull else {}
+        self._anchor = {name: like(parameters[name], values) for name, values in anchors.items()}
+        self._loads = {
+            name: to_tensor(hashing.loads)
+            .to(parameters[name].device)
+            .reshape(-1, *[1] * (parameters[name].ndim - 1))
+            for name, hashing in adjustments.sketches.items()
         }
 
     @torch.no_grad()
@@ -45,11 +50,13 @@ class Stepper:
             torch._foreach_mul_(list(gradients.values()), (local.clip / (norm + 1e-6)).clamp(max=1))
         for name, gradient in gradients.items():
             parameter = self._parameters[name]
+            if name in self._loads:
+                gradient *= self._loads[name]
             if name in self.gradient_sums:
                 self.gradient_sums[name] += gradient
             if name in self._shift:
                 gradient += self._shift[name]
-            if self._pull:
+            if name in self._anchor:
                 gradient.add_(parameter - self._anchor[name], alpha=self._pull)
             if local.weight_decay:
                 gradient.add_(parameter, alpha=local.weight_decay)
@@ -64,7 +71,8 @@ class Stepper:
         """Whether this parameter's step is its gradient times the rate, plus at most a fixed shift."""
         local = self._local
         transformed = local.optimizer != "sgd" or local.clip or self._momentum.get(name, local.momentum)
-        return not (transformed or local.weight_decay or self._pull or name in self.gradient_sums)
+        watched = name in self._anchor or name in self.gradient_sums or name in self._loads
+        return not (transformed or local.weight_decay or watched)
 
     def state(self) -> OptimizerState:
         state = {
@@ -81,7 +89,7 @@ class Stepper:
             gradient, parameter.grad = parameter.grad, None
             if gradient is None:
                 # As in torch.optim, a parameter with no gradient rests, unless a rule moves it.
-                if name not in self._shift and not self._pull:
+                if name not in self._shift and name not in self._anchor:
                     continue
                 gradient = torch.zeros_like(parameter)
             elif gradient.is_sparse:
@@ -104,10 +112,13 @@ class Stepper:
         return gradient.add_(velocity, alpha=momentum) if self._local.nesterov else velocity
 
     def _adam(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
+        if name in self._loads:  # Adam would cancel the factor, so it goes on the step instead
+            gradient /= self._loads[name]
         beta1 = self._momentum.get(name, self._local.momentum or _ADAM_BETA1)
         count = self._counts[name] = self._counts.get(name, 0) + 1
         first = self._moment("first", name, gradient).lerp_(gradient, 1 - beta1)
         second = self._moment("second", name, gradient).mul_(_ADAM_BETA2)
         second.addcmul_(gradient, gradient, value=1 - _ADAM_BETA2)
         scale = torch.sqrt(second, out=gradient).div_((1 - _ADAM_BETA2**count) ** 0.5).add_(_ADAM_EPSILON)
-        return torch.div(first, scale, out=gradient).div_(1 - beta1**count)
+        step = torch.div(first, scale, out=gradient).div_(1 - beta1**count)
+        return step.mul_(self._loads[name]) if name in self._loads else step

@@ -27,7 +27,12 @@ _CPU = torch.device("cpu")
 
 
 def survey(
-    source: ModelSource, batch: Batch, local: Local, channels: bool = False, kernels: bool = False
+    source: ModelSource,
+    batch: Batch,
+    local: Local,
+    channels: bool = False,
+    kernels: bool = False,
+    hollow: bool = False,
 ) -> tuple[TorchModel, Tensors]:
     """The model and its starting weights. `batch` is at least two real examples, as they are stored."""
     x, y, loss = prepare(batch[0], local), batch[1], local.loss
@@ -55,17 +60,23 @@ def survey(
         model = TorchModel(
             source, schema, _fastest_feeding(runner, weights, x), np.zeros_like(x[:2]), notices
         )
-        return _cuttable(model, weights, x) if channels else model, weights
+        if not (channels or hollow):
+            return model, weights
+        plain = Runner(model.build(), Feeding(model.feeding.input_dtype), _CPU)
+        expected = _outputs(plain, weights, x)
+        return _hollowed(_cuttable(model, plain, x) if channels else model, weights, x, expected), weights
 
 
-def _cuttable(model: TorchModel, weights: Tensors, x: Array) -> TorchModel:
+def _cuttable(model: TorchModel, plain: Runner, x: Array) -> TorchModel:
     from covey.learners.torch.cutting import find_channels  # other plans need not import the tracer
 
-    plain = Runner(model.build(), Feeding(model.feeding.input_dtype), _CPU)
-    expected = _outputs(plain, weights, x)
     found, norms = find_channels(plain, model.schema, x)
     feeding = replace(model.feeding, whole_norm_groups=norms)
-    model = replace(model, schema=replace(model.schema, channels=found), feeding=feeding)
+    return replace(model, schema=replace(model.schema, channels=found), feeding=feeding)
+
+
+def _hollowed(model: TorchModel, weights: Tensors, x: Array, expected: Array) -> TorchModel:
+    feeding = model.feeding
     hollow = replace(model, feeding=replace(feeding, hollow=True))
     # A model with lazy layers, or with tensors outside its state, cannot be built empty.
     with suppress(Exception):

@@ -9,12 +9,14 @@ from covey.core.aids import Aids, Costs
 from covey.core.examples import Array
 from covey.core.learner import Adjustments, Squaring
 from covey.core.masks import masked_by
+from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
+from covey.core.slots.part import Incompatible
 from covey.core.slots.rule import Briefing, Debriefing, Reduction, Rule, SideData
 from covey.core.slots.view import Step
 from covey.errors import require
 from covey.parts.pruning.search import TimeModel, reconfigured
-from covey.parts.pruning.view import Pruner, Situation
+from covey.parts.pruning.view import Mask, Pruner, Situation
 
 Timings = Literal["fleet", "measured"]
 
@@ -38,6 +40,10 @@ class Importance(Rule):
 
     def __post_init__(self) -> None:
         require(self.every >= 1 and self.rounds >= 1, "prune_every and importance_rounds must be at least 1.")
+
+    def check(self, plan: Plan) -> None:
+        if not isinstance(plan.view, Mask):
+            raise Incompatible(self, plan.view, "Importance serves a mask. Keep the mask as the view.")
 
     def side_data(self, schema: Schema) -> SideData:
         return SideData(schema.trainable, Reduction.SUM, kept=False, full=True)

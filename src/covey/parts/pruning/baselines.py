@@ -8,8 +8,8 @@ import numpy as np
 from covey.core.aids import Aids
 from covey.core.schema import Schema, Tensors
 from covey.errors import require, unknown
-from covey.parts.pruning.ranking import among, top_in_each, top_overall
 from covey.parts.pruning.view import Pruner, Situation
+from covey.parts.ranking import among, top_in_each, top_overall
 
 Criterion = Literal["magnitude", "global-magnitude", "random", "snip", "synflow"]
 
@@ -46,7 +46,9 @@ class Static(Pruner):
         if self.criterion == "snip":
             return full, {_DONE: np.array(0)} | {_START + name: values for name, values in weights.items()}
         if self.criterion == "synflow":
-            return self._by_flow(full, {name: model[name] for name in schema.trainable}, aids), {}
+            return self._by_flow(
+                full, {name: model[name] for name in schema.trainable + schema.local}, aids
+            ), {}
         if self.criterion == "random":
             return top_in_each(
                 {name: rng.random(values.shape) for name, values in weights.items()}, self.density

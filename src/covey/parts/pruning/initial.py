@@ -14,10 +14,13 @@ from covey.core.local import Local
 from covey.core.masks import MASK, Masked, active_indices, decode_masks, encode_masks
 from covey.core.messages import InvalidMessage
 from covey.core.packing import require_finite
+from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
+from covey.core.slots.part import Incompatible
 from covey.core.slots.stage import Call, Conclusion, Contribution, Gathering, Stage
 from covey.errors import require
 from covey.parts.pruning.search import TimeModel, reconfigured
+from covey.parts.pruning.view import Mask
 
 _VALUES = "values/"
 _GATE = 1.5  # times the accuracy of guessing
@@ -47,12 +50,12 @@ class InitialPruning(Stage):
             min(self.batches, self.every, self.passes) >= 1, "Initial pruning's counts must be at least 1."
         )
 
-    def check(self, schema: Schema) -> None:
-        pass
+    def check(self, plan: Plan) -> None:
+        if not isinstance(plan.view, Mask):
+            raise Incompatible(self, plan.view, "There is no mask to start. Use a mask as the view.")
 
     def brief(self, schema: Schema, model: Tensors, view: Tensors, aids: Aids) -> Tensors:
         masks = {key: form for key, form in view.items() if key.startswith(MASK)}
-        require(masks, "Initial pruning needs a plan whose view is a mask.")
         return (
             masks
             | {"costs": np.array(aids.costs)}
@@ -100,7 +103,9 @@ class InitialPruning(Stage):
                 if self._calm(densities):
                     break
         sent = encode_masks(masks) | {
-            _VALUES + name: values for name, values in masked.project_all(model).items()
+            _VALUES + name: values
+            for name, values in masked.project_all(model).items()
+            if name not in schema.local
         }
         return Contribution(
             sent, {}, (done + 1) * len(batches), float(trained.losses.mean()), work * sum(sizes)
@@ -139,9 +144,10 @@ def _values(arrays: Tensors) -> Tensors:
 
 def _updated(masked: Masked, model: Tensors, values: Tensors) -> Tensors:
     """Pruned weights keep their last values."""
-    return {
+    return model | {
         name: masked.lift(name, old).region.replaced(
             old, np.array(values[name], old.dtype, order="C"), old.shape
         )
         for name, old in model.items()
+        if name in values
     }

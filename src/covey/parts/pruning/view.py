@@ -66,7 +66,7 @@ class Mask(View):
     pruner: Pruner
     layers: Layers = ALL
     regrowth: Regrowth = "stale"
-    prunes = True
+    replaces_kernels = True
 
     def start(self, schema: Schema, model: Tensors, rng: np.random.Generator, aids: Aids) -> Tensors:
         weights = {name: model[name] for name in prunable(schema, self.layers)}

@@ -1,0 +1,106 @@
+"""Differential privacy for clients: a bound on each reply, noise on their sum, and secret randomness."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from covey.core.examples import Array
+from covey.core.regions import Patches
+from covey.core.schema import Schema, Tensors
+from covey.core.slots.merge import Mean
+from covey.core.slots.part import Incompatible, Part
+from covey.errors import require
+
+if TYPE_CHECKING:
+    from covey.core.plan import Plan
+
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Secret:
+    """Random numbers that cannot be predicted without the key, unlike those from a run's seed."""
+
+    key: bytes
+
+    def __repr__(self) -> str:
+        return "Secret(...)"
+
+    def uniform(self, count: int, purpose: str) -> Array:
+        """From (0, 1], in 53 bits. One purpose always gives the same numbers."""
+        words = np.frombuffer(hashlib.shake_256(self.key + purpose.encode()).digest(8 * count), "<u8")
+        return np.asarray(((words >> 11) + 1) * 2.0**-53)
+
+    def normal(self, count: int, purpose: str) -> Array:
+        result = np.empty(count + count % 2)
+        for start in range(0, count, _CHUNK):
+            piece = result[start : start + _CHUNK]
+            size, angle = self.uniform(len(piece), f"{purpose}:{start}").reshape(2, -1)
+            radius, angle = np.sqrt(-2 * np.log(size)), 2 * np.pi * angle  # Box and Muller's transform
+            piece[0::2], piece[1::2] = radius * np.cos(angle), radius * np.sin(angle)
+        return result[:count]
+
+
+@dataclass(frozen=True)
+class Privacy(Part):
+    """Δ̄ = (Σ clip(Δᵢ) + N(0, (noise·clip)²)) / n, where n is the replies that a step is meant to have.
+
+    From DP-FedAvg (McMahan et al., ICLR 2018). Give `epsilon`, `noise`, or both. The accountant fills in the
+    noise that reaches `epsilon` by the last round, and `limit`: how many steps may count against one client.
+    """
+
+    epsilon: float | None = None
+    noise: float | None = None
+    clip: float = 1.0
+    delta: float = 1e-5
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        require(self.epsilon is not None or self.noise is not None, "Privacy needs epsilon or noise.")
+        for name in ("epsilon", "noise", "clip"):
+            value = getattr(self, name)
+            require(value is None or 0 < value < math.inf, f"Privacy's {name} must be above 0, not {value}.")
+        require(0 < self.delta < 1, f"delta must be between 0 and 1, not {self.delta}.")
+
+    def check(self, plan: "Plan") -> None:
+        if type(plan.merge) is not Mean:
+            raise Incompatible(
+                self, plan.merge, "The noise covers a plain sum of bounded changes. Use merge=mean."
+            )
+        for part in (*(rule for rule in plan.rules if rule.has_side_data), *plan.stages):
+            raise Incompatible(
+                self, part, "The part releases data that gets no noise. Drop it, or the privacy claim."
+            )
+
+    def check_model(self, schema: Schema) -> None:
+        if schema.buffers:
+            raise Incompatible(
+                self,
+                f"the running statistics in {schema.buffers[0]}",
+                "They would be released without noise. Keep them at the clients with local_layers=norms, or "
+                "use norm=group.",
+            )
+
+    def release(self, schema: Schema, sums: Tensors, replies: int, secret: Secret, step: int) -> Tensors:
+        assert self.noise is not None, "the accountant has set it"
+        direction = {}
+        for name in schema.trainable:
+            spec = schema[name]
+            noise = self.noise * self.clip * secret.normal(spec.size, f"noise:{step}:{name}")
+            direction[name] = np.asarray(
+                (sums.get(name, 0.0) + noise.reshape(spec.shape)) / replies, spec.working_dtype
+            )
+        return direction
+
+
+def norm(patches: Patches) -> float:
+    return math.sqrt(sum(float(np.square(p.values, dtype=np.float64).sum()) for p in patches.values()))
+
+
+def clipped(patches: Patches, bound: float) -> Patches:
+    if (size := norm(patches)) <= bound:
+        return patches
+    return {name: replace(p, values=np.asarray(p.values * (bound / size))) for name, p in patches.items()}

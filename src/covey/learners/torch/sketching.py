@@ -1,0 +1,70 @@
+"""Runs a module whose weights have been replaced by their sketches."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from covey.core.hashing import Hashing
+from covey.core.schema import Schema
+from covey.learners.torch.layout import forwarding
+from covey.learners.torch.runner import Runner
+from covey.learners.torch.tensors import to_tensor
+
+
+class _Unsketch:
+    """Along the last axis, from buckets to the median of each row's estimates."""
+
+    def __init__(self, hashing: Hashing, like: torch.Tensor) -> None:
+        self._buckets = to_tensor(hashing.buckets).to(like.device).flatten()
+        self._signs = to_tensor(hashing.signs).to(like)
+
+    def __call__(self, stack: torch.Tensor) -> torch.Tensor:
+        picked = stack.gather(-1, self._buckets.expand(*stack.shape[:-1], -1))
+        estimates, count = torch.unflatten(picked, -1, self._signs.shape) * self._signs, len(self._signs)
+        if count > 2:  # torch.median takes the lower of two middle values, which is biased
+            estimates = estimates.sort(-2).values[..., (count - 1) // 2 : count // 2 + 1, :]
+        return estimates.squeeze(-2) if estimates.shape[-2] == 1 else estimates.mean(-2)
+
+
+@contextmanager
+def sketched(runner: Runner, schema: Schema, hashings: dict[str, Hashing]) -> Iterator[None]:
+    """A plain layer computes with its sketch. Any other weight is expanded for the length of each pass."""
+    expanded: dict[str, tuple[torch.Tensor, _Unsketch]] = {}
+
+    def expand(*_: object) -> None:
+        for name, (stack, unsketch) in expanded.items():
+            runner.stand_in(name, unsketch(stack.movedim(0, -1)).movedim(-1, 0).contiguous())
+
+    def put_back(*_: object) -> None:
+        for name, (stack, _unsketch) in expanded.items():
+            runner.stand_in(name, stack)
+
+    with ExitStack() as context:
+        for name, hashing in hashings.items():
+            stack, layer = runner.tensor(name), runner.module.get_submodule(name.rpartition(".")[0])
+            if schema[name].plain_layer and isinstance(layer, nn.Linear | nn.Conv2d):
+                forward = partial(_forward, layer, _Unsketch(hashing, stack), runner.feeding.channels_last)
+                context.enter_context(forwarding(layer, forward))
+            else:
+                expanded[name] = stack, _Unsketch(hashing, stack)
+        if expanded:
+            context.enter_context(runner.module.register_forward_pre_hook(expand))
+            context.enter_context(runner.module.register_forward_hook(put_back, always_call=True))
+        yield
+
+
+def _forward(
+    layer: nn.Linear | nn.Conv2d, unsketch: _Unsketch, channels_last: bool, input: torch.Tensor
+) -> torch.Tensor:
+    if isinstance(layer, nn.Linear):
+        output = unsketch(functional.linear(input, layer.weight))
+    else:
+        output = unsketch(layer._conv_forward(input, layer.weight, None).movedim(-3, -1))
+    output = output if layer.bias is None else output + layer.bias
+    if isinstance(layer, nn.Linear):
+        return output
+    return output.movedim(-1, -3) if channels_last else output.movedim(-1, -3).contiguous()

@@ -1,0 +1,141 @@
+"""The view that gives clients count sketches of the weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal
+
+import numpy as np
+
+from covey.core import seeds
+from covey.core.aids import Aids
+from covey.core.examples import Array
+from covey.core.hashing import Hashing
+from covey.core.local import Local
+from covey.core.messages import InvalidMessage
+from covey.core.plan import Plan
+from covey.core.schema import Schema, Tensors
+from covey.core.sketches import Sketched
+from covey.core.slots.layers import Layers
+from covey.core.slots.part import Incompatible
+from covey.core.slots.view import Occasion, Selection, View
+from covey.errors import require
+from covey.parts.merges import Mix
+from covey.parts.widths import Tiers
+
+Sharing = Literal["shared", "per-client"]
+
+
+@dataclass(frozen=True)
+class Sketch(View):
+    """A layer with d outputs is hashed into ⌊kept·d⌋ rows, and acts as HᵀHW (Rabbani et al., Comfetch).
+
+    `kept` is one fraction, or one for each tier of speed. H is drawn again every `redraw` rounds, or never
+    if that is 0. With `count` sketches, each output is the median of their estimates. `layers` are by default
+    all linear and convolution layers but the last, where a shared bucket would tie two classes together.
+    """
+
+    kept: Sequence[float] | float = 0.5
+    sharing: Sharing = "shared"
+    redraw: int = 0
+    count: int = 1
+    layers: Layers | None = None
+    replaces_kernels = shrinks = True
+
+    def __post_init__(self) -> None:
+        kept = np.ravel(self.kept).tolist()
+        require(kept and all(0 < k <= 1 for k in kept), f"kept is above 0 and at most 1, unlike {kept}.")
+        object.__setattr__(self, "kept", Tiers(kept).widths)
+        require(
+            self.sharing in ("shared", "per-client"),
+            f"A sketch is shared or per-client, not {self.sharing!r}.",
+        )
+        require(self.redraw >= 0 and self.count >= 1, "redraw must be 0 or more, and sketches at least 1.")
+
+    @property
+    def _tiers(self) -> Tiers:
+        return Tiers(np.ravel(self.kept).tolist())
+
+    @property
+    def _steady(self) -> bool:
+        """Whether a client always has the same sketch."""
+        return not self.redraw and len(self._tiers.widths) == 1
+
+    @property
+    def _common(self) -> bool:
+        return self._steady and self.sharing == "shared"
+
+    @property
+    def recalibrates(self) -> bool:
+        return not (self._common and self.count <= 2)
+
+    def check(self, plan: Plan) -> None:
+        if isinstance(plan.merge, Mix):
+            raise Incompatible(self, plan.merge, "A sketch is no model to mix toward. Use merge=mean.")
+        remembering = [rule for rule in plan.rules if rule.remembers]
+        memories = {"error_feedback": plan.error_feedback, "keep_optimizer": plan.local.keep_optimizer}
+        for part in (
+            [*remembering, *(name for name, on in memories.items() if on)] if not self._steady else ()
+        ):
+            raise Incompatible(
+                "A changing Sketch",
+                part,
+                "What a client remembers would belong to another sketch. Use redraw=0 and one kept fraction.",
+            )
+        for rule in remembering if self.count > 1 else ():
+            raise Incompatible(
+                "A Sketch of several",
+                rule,
+                "Their corrections would be counted once for each. Use sketches=1.",
+            )
+
+    def start(self, schema: Schema, model: Tensors, rng: np.random.Generator, aids: Aids) -> Tensors:
+        require(
+            self._names(schema),
+            "The model has no linear or convolution layer to sketch before its last. Set sketch_layers, or "
+            "use fedavg.",
+        )
+        return {"seed": np.array(rng.integers(2**63))}
+
+    def notices(self, schema: Schema, local: Local, memory: Array) -> list[str]:
+        work, size = self._sketched(schema, 0, self._tiers.narrowest).shares
+        exported = "the sketched model" if self._common else "the dense model that the sketches are taken of"
+        return [
+            f"The smallest sketch has {size:.0%} of the parameters and {work:.0%} of the work. "
+            f"Evaluation uses {exported}."
+        ]
+
+    def select(self, schema: Schema, state: Tensors, occasion: Occasion) -> Selection:
+        owner = occasion.client if self.sharing == "per-client" else -1
+        seed = self._seed(state, owner, occasion.round // self.redraw if self.redraw else 0)
+        return {"seed": np.array(seed), "kept": np.array(self._tiers.for_client(occasion), np.float64)}
+
+    def projection(self, schema: Schema, selection: Selection) -> Sketched:
+        forms = {key: (values.shape, values.dtype) for key, values in selection.items()}
+        expected = {"seed": ((), np.dtype(np.int64)), "kept": ((), np.dtype(np.float64))}
+        if forms != expected or float(selection["kept"]) not in self._tiers.widths:
+            raise InvalidMessage("the choice of sketch does not fit the plan")
+        return self._sketched(schema, int(selection["seed"]), float(selection["kept"]))
+
+    def export(self, schema: Schema, state: Tensors, model: Tensors) -> Tensors:
+        if not self._common:
+            return model
+        sketched = self._sketched(schema, self._seed(state, -1, 0), self._tiers.narrowest)
+        return sketched.dense(sketched.project_all(model))
+
+    def _seed(self, state: Tensors, owner: int, draw: int) -> int:
+        return seeds.derive(int(state["seed"]), "sketch", owner, draw)
+
+    def _names(self, schema: Schema) -> list[str]:
+        if self.layers is not None:
+            return [name for name in self.layers.tensors(schema) if schema[name].multiply_adds]
+        hidden = [name for name, spec in schema.tensors.items() if spec.multiply_adds][:-1]
+        return [name for name in hidden if name in schema.trainable]
+
+    def _sketched(self, schema: Schema, seed: int, kept: float) -> Sketched:
+        hashings = {}
+        for name in self._names(schema):
+            rows = schema[name].shape[0]
+            buckets = max(int(rows * Fraction(str(kept))), 1)  # in floating point, 100 × 0.29 is below 29
+            hashings[name] = Hashing.drawn(seeds.derive(seed, name), rows, buckets, self.count)
+        return Sketched(schema, hashings)

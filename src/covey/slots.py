@@ -1,0 +1,43 @@
+"""The base classes of parts, and what their methods take and give, for writing parts of your own."""
+
+from covey.core.learner import Adjustments
+from covey.core.messages import InvalidMessage
+from covey.core.regions import Patch
+from covey.core.schema import Schema
+from covey.core.slots.codec import Codec, expect
+from covey.core.slots.layers import Layers
+from covey.core.slots.merge import Merge, Models, Staleness
+from covey.core.slots.optimizer import Optimizer
+from covey.core.slots.part import Incompatible
+from covey.core.slots.rule import Briefing, Debriefing, Reduction, Rule, SideData
+from covey.core.slots.schedule import Schedule
+from covey.core.slots.view import Occasion, Projection, View
+from covey.core.tally import Tally, Update
+from covey.parts.robust import Robust
+
+__all__ = [
+    "Adjustments",
+    "Briefing",
+    "Codec",
+    "Debriefing",
+    "Incompatible",
+    "InvalidMessage",
+    "Layers",
+    "Merge",
+    "Models",
+    "Occasion",
+    "Optimizer",
+    "Patch",
+    "Projection",
+    "Reduction",
+    "Robust",
+    "Rule",
+    "Schedule",
+    "Schema",
+    "SideData",
+    "Staleness",
+    "Tally",
+    "Update",
+    "View",
+    "expect",
+]

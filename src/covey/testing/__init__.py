@@ -1,0 +1,12 @@
+"""The battery that every built-in part passes, for your own parts too.
+
+from covey.testing import battery
+
+for verdict in battery(uplink=MyCodec(), error_feedback=True):
+    assert not verdict.failure, verdict
+"""
+
+from covey.testing.catalogue import PARTS
+from covey.testing.trial import Verdict, battery, try_together
+
+__all__ = ["PARTS", "Verdict", "battery", "try_together"]
