@@ -73,20 +73,20 @@ class Awkward(nn.Module):
         return self.head(self.twice(x).tanh() @ self.twice.weight)
 
 
-def sketched_training(factory, local, count=1, hashings=None):
+def sketched_training(factory, local, count=1, hashings=None, scale="count"):
     model, weights = survey(ModelSource(factory, X.shape[1:], 3, 0), (X, Y), local, kernels=True, hollow=True)
     selection = {"seed": np.array(5), "kept": np.array(0.5)}
     projection = (
         Sketched(model.schema, hashings)
         if hashings
-        else Sketch(count=count).projection(model.schema, selection)
+        else Sketch(count=count, scale=scale).projection(model.schema, selection)
     )
     learner = model.learner("cpu", {})
     lesson = Lesson(projection.project_all(weights), [(X, Y)] * 4, local, local.lr, 0, Adjustments({}))
     return model.build(), weights, projection, learner, trainer_for(learner, projection).train(lesson)
 
 
-@pytest.mark.parametrize("factory", [plain, Awkward])
+@pytest.mark.parametrize(("factory", "scale"), [(plain, "count"), (Awkward, "count"), (plain, "orthonormal")])
 @pytest.mark.parametrize(
     ("local", "optimizer"),
     [
@@ -97,8 +97,10 @@ def sketched_training(factory, local, count=1, hashings=None):
         (Local(lr=0.001, optimizer="adam"), lambda p: torch.optim.Adam(p, 0.001)),
     ],
 )
-def test_training_the_sketch_alone_follows_training_the_full_weights_through_it(factory, local, optimizer):
-    module, start, projection, learner, trained = sketched_training(factory, local)
+def test_training_the_sketch_alone_follows_training_the_full_weights_through_it(
+    factory, local, optimizer, scale
+):
+    module, start, projection, learner, trained = sketched_training(factory, local, scale=scale)
     stepper, losses = optimizer(module.parameters()), []
     grams = {name: torch.tensor(matrix(h).T @ matrix(h)).float() for name, h in projection.hashings.items()}
     for _ in range(4):
@@ -119,6 +121,13 @@ def test_training_the_sketch_alone_follows_training_the_full_weights_through_it(
         np.testing.assert_allclose(projection.project(name, lifted), change, atol=1e-7)
         if not local.weight_decay:
             np.testing.assert_allclose(start[name] + lifted, full.numpy(), atol=3e-5)
+
+
+def test_other_modes_export_the_mean_over_all_sketches():
+    server, _ = selections(redraw=1)
+    drawn = [Hashing.drawn(seed, 8, 4, 1).orthonormal() for seed in range(2000)]
+    mean = np.mean([h.expand(h.sketch(server.state.model["first"])) for h in drawn], 0)
+    np.testing.assert_allclose(server.weights["first"], mean, atol=0.02)
 
 
 def test_a_signed_permutation_is_the_dense_layer():
@@ -204,7 +213,6 @@ def test_fractions_go_by_speed_and_sketches_are_redrawn(run):
         sketch="per-client",
         fleet="edge",
         rounds=8,
-        lr=0.01,
         **BLOBS,
     )
     last = {task["client"]: task["bytes_up"] for task in result.events("task") if task["round"] == 8}

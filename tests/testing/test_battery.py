@@ -36,7 +36,7 @@ def test_the_examples_codec_passes_the_exported_battery():
     assert {found.partner for found in verdicts if found.refusal} == {
         "16-bit up",
         "4-bit up",
-        "top-k up, error feedback",
+        "top-k up with feedback",
         "redrawn sketches",
     }
 

@@ -4,7 +4,7 @@ A sketch H has one ±1 in each column: row i of the weight goes to bucket h(i) w
 diagonal of bucket sizes. Several sketches of one weight are stacked along the first axis.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,10 +25,21 @@ class Hashing:
         places = ((bits >> 1) % buckets).astype(np.int64) + buckets * np.arange(sketches)[:, None]
         return cls(places, (bits & 1).astype(np.int8) * 2 - 1, buckets * sketches)
 
+    def orthonormal(self) -> "Hashing":
+        """With each row of H at unit length, so that HᵀH is a projection and lengthens nothing."""
+        return replace(self, signs=self.signs / np.sqrt(self.loads[self.buckets]))
+
     @cached_property
     def loads(self) -> Array:
         """D, with 1 for an empty bucket, whose row is zero and gets no gradient."""
-        return np.bincount(self.buckets.ravel(), minlength=self.size).clip(1).astype(np.float32)
+        squares = np.bincount(self.buckets.ravel(), np.square(self.signs).ravel(), self.size)
+        return squares.round().clip(1).astype(np.float32)
+
+    @cached_property
+    def spans(self) -> Array:
+        """How far a row of HW moves when each of its weights moves by 1, as under Adam."""
+        sizes = np.bincount(self.buckets.ravel(), np.abs(self.signs).ravel(), self.size)
+        return sizes.clip(1).astype(np.float32)
 
     def sketch(self, full: Array) -> Array:
         """HW"""

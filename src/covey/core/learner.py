@@ -40,7 +40,7 @@ class Adjustments:
     masks: Tensors = field(default_factory=dict)  # weights outside them are zero, and stay so
     # The flat indices of active weights. Such a tensor comes as their values, as do its moments and shifts.
     sparse: Tensors = field(default_factory=dict)
-    # Such a tensor comes as its sketches. Its gradient is multiplied by their `loads`, and so is Adam's step.
+    # Such a tensor comes as its sketches. Its gradient is multiplied by `loads`, and Adam's step by `spans`.
     sketches: dict[str, Hashing] = field(default_factory=dict)
 
     def add_shift(self, shift: Tensors, after_optimizer: bool = False) -> None:

@@ -1,9 +1,10 @@
 """The view that gives clients count sketches of the weights."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -18,12 +19,13 @@ from covey.core.schema import Schema, Tensors
 from covey.core.sketches import Sketched
 from covey.core.slots.layers import Layers
 from covey.core.slots.part import Incompatible
-from covey.core.slots.view import Occasion, Selection, View
+from covey.core.slots.view import Occasion, Revision, Selection, View
 from covey.errors import require
 from covey.parts.merges import Mix
 from covey.parts.widths import Tiers
 
 Sharing = Literal["shared", "per-client"]
+Scale = Literal["auto", "count", "orthonormal"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Sketch(View):
     `kept` is one fraction, or one for each tier of speed. H is drawn again every `redraw` rounds, or never
     if that is 0. With `count` sketches, each output is the median of their estimates. `layers` are by default
     all linear and convolution layers but the last, where a shared bucket would tie two classes together.
+
+    The paper's `count` sketch lengthens weights and steps by about 1/kept, which only normalisation layers
+    absorb. So by default a model without any gets an `orthonormal` H, which is as stable as dense training.
     """
 
     kept: Sequence[float] | float = 0.5
@@ -40,6 +45,7 @@ class Sketch(View):
     redraw: int = 0
     count: int = 1
     layers: Layers | None = None
+    scale: Scale = "auto"
     replaces_kernels = shrinks = True
 
     def __post_init__(self) -> None:
@@ -49,6 +55,9 @@ class Sketch(View):
         require(
             self.sharing in ("shared", "per-client"),
             f"A sketch is shared or per-client, not {self.sharing!r}.",
+        )
+        require(
+            self.scale in get_args(Scale), f"sketch_scale is auto, count or orthonormal, not {self.scale!r}."
         )
         require(self.redraw >= 0 and self.count >= 1, "redraw must be 0 or more, and sketches at least 1.")
 
@@ -95,15 +104,25 @@ class Sketch(View):
             "The model has no linear or convolution layer to sketch before its last. Set sketch_layers, or "
             "use fedavg.",
         )
-        return {"seed": np.array(rng.integers(2**63))}
+        return {"seed": np.array(rng.integers(2**63)), "begun": np.array(False)}
 
     def notices(self, schema: Schema, local: Local, memory: Array) -> list[str]:
         work, size = self._sketched(schema, 0, self._tiers.narrowest).shares
-        exported = "the sketched model" if self._common else "the dense model that the sketches are taken of"
+        kind = "orthonormal" if self._orthonormal(schema) else "count"
+        exported = "the sketched model" if self._common else "the mean model over all sketches"
         return [
-            f"The smallest sketch has {size:.0%} of the parameters and {work:.0%} of the work. "
+            f"The smallest {kind} sketch has {size:.0%} of the parameters and {work:.0%} of the work. "
             f"Evaluation uses {exported}."
         ]
+
+    def revise(self, schema: Schema, state: Tensors, model: Tensors, rounds: int) -> Revision:
+        """A projection shortens random weights, so they start longer and the signal keeps its size."""
+        if state["begun"] or not self._orthonormal(schema):
+            return Revision(state, model)
+        longer = {
+            name: model[name] / self._mean_gain(len(model[name])) ** 0.5 for name in self._names(schema)
+        }
+        return Revision(state | {"begun": np.array(True)}, model | longer)
 
     def select(self, schema: Schema, state: Tensors, occasion: Occasion) -> Selection:
         owner = occasion.client if self.sharing == "per-client" else -1
@@ -118,10 +137,23 @@ class Sketch(View):
         return self._sketched(schema, int(selection["seed"]), float(selection["kept"]))
 
     def export(self, schema: Schema, state: Tensors, model: Tensors) -> Tensors:
-        if not self._common:
+        if self._common:
+            sketched = self._sketched(schema, self._seed(state, -1, 0), self._tiers.narrowest)
+            return sketched.dense(sketched.project_all(model))
+        if not self._orthonormal(schema):
             return model
-        sketched = self._sketched(schema, self._seed(state, -1, 0), self._tiers.narrowest)
-        return sketched.dense(sketched.project_all(model))
+        return model | {name: model[name] * self._mean_gain(len(model[name])) for name in self._names(schema)}
+
+    def _mean_gain(self, rows: int) -> float:
+        """E[HᵀH] for an orthonormal H: the buckets that are not empty, over the rows."""
+        counts = (_buckets(rows, kept) for kept in self._tiers.widths)
+        return statistics.fmean(count * (1 - (1 - 1 / count) ** rows) / rows for count in counts)
+
+    def _orthonormal(self, schema: Schema) -> bool:
+        if self.scale != "auto":
+            return self.scale == "orthonormal"
+        matrices = {name.rpartition(".")[0] for name, spec in schema.tensors.items() if len(spec.shape) > 1}
+        return all(name.rpartition(".")[0] in matrices for name in schema.tensors)
 
     def _seed(self, state: Tensors, owner: int, draw: int) -> int:
         return seeds.derive(int(state["seed"]), "sketch", owner, draw)
@@ -133,9 +165,13 @@ class Sketch(View):
         return [name for name in hidden if name in schema.trainable]
 
     def _sketched(self, schema: Schema, seed: int, kept: float) -> Sketched:
-        hashings = {}
+        hashings, orthonormal = {}, self._orthonormal(schema)
         for name in self._names(schema):
             rows = schema[name].shape[0]
-            buckets = max(int(rows * Fraction(str(kept))), 1)  # in floating point, 100 × 0.29 is below 29
-            hashings[name] = Hashing.drawn(seeds.derive(seed, name), rows, buckets, self.count)
+            hashing = Hashing.drawn(seeds.derive(seed, name), rows, _buckets(rows, kept), self.count)
+            hashings[name] = hashing.orthonormal() if orthonormal else hashing
         return Sketched(schema, hashings)
+
+
+def _buckets(rows: int, kept: float) -> int:
+    return max(int(rows * Fraction(str(kept))), 1)  # in floating point, 100 × 0.29 is below 29

@@ -8,7 +8,7 @@ from covey.core.combining import Choices
 CLIENTS, PER_ROUND = 8, 5
 
 PARTS: Mapping[str, Choices] = {
-    "deadline, over-selection": {"schedule": parts.Rounds(PER_ROUND, 0.4, deadline=60)},
+    "over-selection": {"schedule": parts.Rounds(PER_ROUND, 0.4, deadline=60)},
     "Poisson rounds": {"schedule": parts.Poisson(PER_ROUND)},
     "buffered": {"schedule": parts.Buffered(PER_ROUND, buffer=PER_ROUND), "weighting": "uniform"},
     "asynchronous": {"schedule": parts.Buffered(2)},
@@ -23,7 +23,7 @@ PARTS: Mapping[str, Choices] = {
         "rules": [parts.Importance(every=2)],
         "stages": [parts.InitialPruning(batches=2, passes=2)],
     },
-    "shared sketch": {"view": parts.Sketch(0.75)},
+    "shared sketch": {"view": parts.Sketch(0.75, scale="count")},
     "sketch per client": {"view": parts.Sketch(0.75, "per-client")},
     "redrawn sketches": {"view": parts.Sketch(0.75, redraw=1, count=3)},
     "proximal": {"rules": [parts.Proximal()]},
@@ -32,7 +32,7 @@ PARTS: Mapping[str, Choices] = {
     "drift diversity": {"rules": [parts.DriftDiversity()]},
     "16-bit up": {"uplink": parts.Half()},
     "4-bit up": {"uplink": parts.Quantised(4)},
-    "top-k up, error feedback": {"uplink": parts.TopK(0.25, parts.Quantised(8)), "error_feedback": True},
+    "top-k up with feedback": {"uplink": parts.TopK(0.25, parts.Quantised(8)), "error_feedback": True},
     "16-bit down": {"downlink": parts.BFloat16()},
     "8-bit down": {"downlink": parts.Quantised(8)},
     "top-k changes down": {"downlink": parts.TopK(0.25, parts.Quantised(8)), "downlink_changes": True},

@@ -7,6 +7,7 @@ bookkeeping costs more than a small model's step.
 import numpy as np
 import torch
 
+from covey.core.examples import Array
 from covey.core.learner import Lesson, OptimizerState
 from covey.learners.torch.tensors import like, to_array, to_tensor, working_dtype, zeros_like
 
@@ -32,12 +33,9 @@ class Stepper:
         self.gradient_sums = {name: zeros_like(parameters[name]) for name in adjustments.sum_gradients}
         anchors = adjustments.anchor if self._pull else {}
         self._anchor = {name: like(parameters[name], values) for name, values in anchors.items()}
-        self._loads = {
-            name: to_tensor(hashing.loads)
-            .to(parameters[name].device)
-            .reshape(-1, *[1] * (parameters[name].ndim - 1))
-            for name, hashing in adjustments.sketches.items()
-        }
+        sketches = adjustments.sketches.items()
+        self._loads = {name: _by_row(hashing.loads, parameters[name]) for name, hashing in sketches}
+        self._spans = {name: _by_row(hashing.spans, parameters[name]) for name, hashing in sketches}
 
     @torch.no_grad()
     def step(self) -> None:
@@ -112,8 +110,8 @@ class Stepper:
         return gradient.add_(velocity, alpha=momentum) if self._local.nesterov else velocity
 
     def _adam(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
-        if name in self._loads:  # Adam would cancel the factor, so it goes on the step instead
-            gradient /= self._loads[name]
+        if name in self._spans:  # to the size that each of a bucket's weights would see, and back below
+            gradient /= self._spans[name]
         beta1 = self._momentum.get(name, self._local.momentum or _ADAM_BETA1)
         count = self._counts[name] = self._counts.get(name, 0) + 1
         first = self._moment("first", name, gradient).lerp_(gradient, 1 - beta1)
@@ -121,4 +119,8 @@ class Stepper:
         second.addcmul_(gradient, gradient, value=1 - _ADAM_BETA2)
         scale = torch.sqrt(second, out=gradient).div_((1 - _ADAM_BETA2**count) ** 0.5).add_(_ADAM_EPSILON)
         step = torch.div(first, scale, out=gradient).div_(1 - beta1**count)
-        return step.mul_(self._loads[name]) if name in self._loads else step
+        return step.mul_(self._spans[name]) if name in self._spans else step
+
+
+def _by_row(values: Array, parameter: torch.Tensor) -> torch.Tensor:
+    return to_tensor(values).to(parameter.device).reshape(-1, *[1] * (parameter.ndim - 1))
