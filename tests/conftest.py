@@ -15,3 +15,12 @@ def run(tmp_path):
         return covey.run(source, **(defaults | settings))
 
     return run
+
+
+@pytest.fixture
+def venue(tmp_path):
+    from sites import Venue
+
+    venue = Venue(tmp_path / "venue")
+    yield venue
+    venue.close()

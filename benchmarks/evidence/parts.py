@@ -63,17 +63,16 @@ def main() -> None:
         header, base = (
             ["ε", "Noise", "Accuracy, %"],
             {
-                "clients": 3000,
-                "per_round": 150,
+                "clients": 1000,
+                "per_round": 100,
                 "rounds": 40,
-                "local_steps": 2,
+                "local_steps": 6,
                 "batch_size": 10,
-                "server_lr": 3,
             },
         )
         rows.append(["no privacy", "", accuracy(runs(base, {}))])
-        for epsilon in (8, 2, 0.5):
-            found = runs(base, {"epsilon": epsilon, "privacy_clip": 0.3})
+        for epsilon in (8, 1, 0.25):
+            found = runs(base, {"epsilon": epsilon, "privacy_clip": 0.5})
             rows.append(
                 [f"{found[0]['epsilon']:.2f}", f"{found[0]['privacy']['noise']:.2f}", accuracy(found)]
             )

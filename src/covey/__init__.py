@@ -8,6 +8,9 @@ from covey.errors import CoveyError, InputError, RunError
 if TYPE_CHECKING:
     from covey import algorithms, parts, slots
     from covey.api import resume, run
+    from covey.api.federation import invitations, invite, join, revoke, serve
+    from covey.api.joining import SiteResult
+    from covey.api.reporting import report
     from covey.api.result import Result
     from covey.core.local import Local
     from covey.core.plan import Plan
@@ -20,11 +23,18 @@ __all__ = [
     "Plan",
     "Result",
     "RunError",
+    "SiteResult",
     "algorithms",
+    "invitations",
+    "invite",
+    "join",
     "load_compact",
     "parts",
+    "report",
     "resume",
+    "revoke",
     "run",
+    "serve",
     "slots",
 ]
 
@@ -32,6 +42,9 @@ __all__ = [
 _HOMES = {
     "run": "api",
     "resume": "api",
+    **dict.fromkeys(("serve", "invite", "invitations", "revoke", "join"), "api.federation"),
+    "report": "api.reporting",
+    "SiteResult": "api.joining",
     "Result": "api.result",
     "Local": "core.local",
     "Plan": "core.plan",

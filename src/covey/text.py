@@ -1,4 +1,4 @@
-"""Reading text files as editors and spreadsheets save them."""
+"""Reading text files as editors and spreadsheets save them, and showing others' text safely."""
 
 import codecs
 from pathlib import Path
@@ -37,3 +37,8 @@ def _candidates(raw: bytes) -> tuple[str, ...]:
     if b"\0" in raw[:2]:
         return ("utf-16-be" if raw[0] == 0 else "utf-16-le",)
     return ("utf-8-sig", "cp1252")
+
+
+def printable(line: str) -> str:
+    """Text from elsewhere cannot move the cursor or forge a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

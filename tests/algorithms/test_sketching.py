@@ -196,7 +196,7 @@ def test_a_fixed_shared_sketch_exports_the_trained_model_and_leaves_the_rest_of_
         covey.resume(run(rounds=2, **settings).path, rounds=5, engine="processes", progress=False, **PICTURES)
     )
     start = load_tree(result.path / "start.safetensors")["weights"]["conv2.weight"].reshape(32, -1)
-    state = load_tree(result.path / "checkpoint.safetensors")["simulator"]["server"]["state"]
+    state = load_tree(result.path / "checkpoint.safetensors")["driver"]["server"]["state"]
     seed = seeds.derive(seeds.derive(int(state["view"]["seed"]), "sketch", -1, 0), "conv2.weight")
     h, end = matrix(Hashing.drawn(seed, 32, 16, 1)), state["model"]["conv2.weight"].reshape(32, -1)
     assert np.abs(end - start).max() > 1e-3

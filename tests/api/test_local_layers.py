@@ -50,7 +50,7 @@ def test_under_fedbn_no_norm_tensor_reaches_the_server(run, plan):
         **plan,
     )
     start = load_tree(result.path / "start.safetensors")["weights"]
-    server = load_tree(result.path / "checkpoint.safetensors")["simulator"]["server"]["state"]["model"]
+    server = load_tree(result.path / "checkpoint.safetensors")["driver"]["server"]["state"]["model"]
     norms = [name for name in start if "norm" in name]
     assert len(norms) >= 10
     assert all((server[name] == start[name]).all() for name in norms)

@@ -117,14 +117,14 @@ def test_a_crash_forgets_no_step_that_was_seen(run, tmp_path, monkeypatch, plan)
 
     def crashing(session):
         evaluate(session)
-        if session._simulator.server.rounds == 3:
+        if session._driver.server.rounds == 3:
             raise SystemError
 
     with monkeypatch.context() as patch:
         patch.setattr(Session, "_evaluate", crashing)
         with pytest.raises(SystemError):
             run(noise=1, rounds=6, out=tmp_path / "crashed", checkpoint_seconds=1e6, **PRIVATE, **plan)
-    assert load_tree(tmp_path / "crashed/checkpoint.safetensors")["simulator"]["server"]["version"] == 3
+    assert load_tree(tmp_path / "crashed/checkpoint.safetensors")["driver"]["server"]["version"] == 3
     shutil.copytree(tmp_path / "crashed", tmp_path / "twin")
     ends = [
         covey.resume(tmp_path / name, progress=False, model=tiny, **BLOBS) for name in ("crashed", "twin")

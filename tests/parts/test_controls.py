@@ -130,7 +130,7 @@ def test_stored_controls_average_to_the_servers_after_spilling_and_resuming(run,
     result = covey.resume(run(rounds=3, **settings).path, rounds=6, model=normed, progress=False, **BLOBS)
     assert bits(result) == bits(run(rounds=6, **settings | {"state_memory_mb": 100}))
     examples = result.events("start")[0]["examples"]
-    server = load_tree(result.path / "checkpoint.safetensors")["simulator"]["server"]["state"]["rules"][
+    server = load_tree(result.path / "checkpoint.safetensors")["driver"]["server"]["state"]["rules"][
         "controls"
     ]
     states = {

@@ -7,11 +7,11 @@ from typing import Any
 from covey.api.launch import launch
 from covey.api.request import gather
 from covey.api.result import Result
-from covey.errors import InputError
-from covey.runs.configuration import read_settings, respelled
+from covey.errors import InputError, require
+from covey.runs.configuration import Values, read_settings, respelled
 from covey.runs.folder import RunFolder
 from covey.runs.identity import CHANGEABLE, LOCATIONS
-from covey.runs.settings import PLACEMENT
+from covey.runs.settings import NETWORK, PLACEMENT
 
 PathLike = str | os.PathLike[str]
 
@@ -30,11 +30,21 @@ def run(source: PathLike | None = None, /, *, progress: bool = True, **settings:
     given = respelled(settings)
     if source is None and given.keys() <= {"out", *PLACEMENT}:
         source = "demo"
+    base, given, folder = opened(source, given)
+    if networked := sorted(given.keys() & set(NETWORK)):
+        raise InputError(f"{', '.join(networked)} belongs to a real server. Use `covey serve`, or drop it.")
+    if base.pop("listen", None) and base.get("data") == "none":  # a real run's settings can be simulated
+        require("data" in given, "That server had no data. Give --data to simulate its plan.")
+    base = {name: value for name, value in base.items() if name not in NETWORK}
+    return launch(gather(base, given), folder, resuming=False, progress=progress)
+
+
+def opened(source: PathLike | None, given: Values) -> tuple[Values, Values, RunFolder | None]:
+    """The file's settings, the given ones, and the folder that either names."""
     base = {} if source is None else read_settings(source)
     from_file = base.pop("out", None)
     out = given.pop("out", None) or from_file
-    folder = RunFolder(Path(str(out)).expanduser().absolute()) if out else None
-    return launch(gather(base, given), folder, resuming=False, progress=progress)
+    return base, given, RunFolder(Path(str(out)).expanduser().absolute()) if out else None
 
 
 def resume(folder: PathLike, /, *, progress: bool = True, **settings: Any) -> Result:
@@ -48,4 +58,9 @@ def resume(folder: PathLike, /, *, progress: bool = True, **settings: Any) -> Re
             f"{', '.join(fixed)} cannot be given on a resume, which can change only {', '.join(CHANGEABLE)}."
         )
     stored = read_settings(found.config)
+    if "listen" in stored:
+        from covey.api.serving import launch_server  # a simulation need not load gRPC
+
+        return launch_server(gather(stored, given), found, resuming=True, progress=progress)
+    require(not given.keys() & set(NETWORK), "This run is a simulation, which has no network settings.")
     return launch(gather(stored, given), found, resuming=True, progress=progress)

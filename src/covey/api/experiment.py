@@ -9,9 +9,11 @@ from covey.api.request import Request
 from covey.core.batches import Batch
 from covey.core.local import Local
 from covey.core.plan import Plan
+from covey.core.schema import Shape
 from covey.data import FederatedData, federate, from_arrays, load
 from covey.data.ready_made import load_ready_made
 from covey.errors import InputError, require, unknown
+from covey.loading import locate
 from covey.models import MODELS, describe_network
 from covey.runs import spelling
 from covey.runs.accounting import calibrated
@@ -43,37 +45,49 @@ class Experiment:
 
 
 def prepare_experiment(request: Request) -> Experiment:
-    settings = request.settings
-    fleet = load_fleet(
+    fleet = fleet_of(request.settings)
+    return experiment_on(request, _data(request, fleet), fleet)
+
+
+def fleet_of(settings: Settings) -> Fleet:
+    return load_fleet(
         settings.fleet,
         jitter=settings.jitter,
         availability=settings.availability,
         failure=settings.failure,
         memory=settings.memory_mb,
     )
-    data = _data(request, fleet)
-    settings = settings.model_copy(update=_defaults(settings, data))
-    if isinstance(request.algorithm, Plan):
-        plan = request.algorithm
-    else:
-        plan = build_plan(settings, request.algorithm, data.clients)
-    plan = calibrated(plan, settings.rounds, int(np.count_nonzero(data.sizes)))
-    _check(plan.local, settings, data)
-    if plan.local_layers:
-        data = _for_local_layers(data)
-    if ready_made_path(settings):
-        data = replace(data, ready_made=load_ready_made(settings.synthetic or "", data))
+
+
+def planned(request: Request, settings: Settings, clients: int, active: int) -> tuple[Settings, Plan]:
+    """The plan, and the settings with its choices filled in. `active` clients have examples."""
+    if settings.rounds is None and settings.max_seconds is None:
+        rounds = _ROUNDS_FOR_A_TARGET if settings.target_accuracy else _DEFAULT_ROUNDS
+        settings = settings.model_copy(update={"rounds": rounds})
+    algorithm = request.algorithm
+    plan = algorithm if isinstance(algorithm, Plan) else build_plan(settings, algorithm, clients)
     require(
-        plan.schedule.per_round <= data.clients,
-        f"per_round is {plan.schedule.per_round}, and there are only {data.clients} clients. "
+        plan.schedule.per_round <= clients,
+        f"per_round is {plan.schedule.per_round}, and there are only {clients} clients. "
         "Lower --per-round, or raise --clients.",
     )
-    settings = settings.model_copy(update=plan_settings(plan))
+    plan = calibrated(plan, settings.rounds, active)
+    return settings.model_copy(update=plan_settings(plan)), plan
+
+
+def experiment_on(request: Request, data: FederatedData, fleet: Fleet) -> Experiment:
+    settings = request.settings.model_copy(update=_defaults(request.settings, data))
+    settings, plan = planned(request, settings, data.clients, int(np.count_nonzero(data.sizes)))
+    _check(plan.local, settings, data)
+    if plan.local_layers:
+        data = _for_local_layers(data, simulated=not settings.listen)
+    if ready_made_path(settings) and not settings.listen:
+        data = replace(data, ready_made=load_ready_made(settings.synthetic or "", data))
     if settings.state_memory_mb is None:
         # A client that gets a slice or a sketch is one that could not hold the full model's worth of state.
         memory = 0.0 if plan.view.shrinks else _DEFAULT_STATE_MEGABYTES
         settings = settings.model_copy(update={"state_memory_mb": memory})
-    settings, model = _model(settings, request.model, data)
+    settings, model = model_of(settings, request.model, data.input_shape, data.outputs)
     faulty = faulty_clients(data.sizes, settings.faulty, settings.seed) if settings.faulty else []
     require(
         faulty or not settings.faulty,
@@ -84,9 +98,9 @@ def prepare_experiment(request: Request) -> Experiment:
     return Experiment(settings, plan, data, fleet.for_clients(data.name, data.clients), model, faults)
 
 
-def _for_local_layers(data: FederatedData) -> FederatedData:
+def _for_local_layers(data: FederatedData, simulated: bool) -> FederatedData:
     require(
-        data.held_out_sizes.any(),
+        data.held_out_sizes.any() or not simulated,
         "With local layers, only a client has a whole model, and no client has data to evaluate it on. Add "
         "--set holdout=0.2.",
     )
@@ -121,8 +135,6 @@ def _defaults(settings: Settings, data: FederatedData) -> dict[str, Any]:
         "model": settings.model or ("cnn" if images else "mlp"),
         "loss": settings.loss or ("cross-entropy" if data.classes else "squared-error"),
     }
-    if settings.rounds is None and settings.max_seconds is None:
-        resolved["rounds"] = _ROUNDS_FOR_A_TARGET if settings.target_accuracy else _DEFAULT_ROUNDS
     if settings.normalize and not (settings.mean and settings.std):
         mean, std = data.channel_statistics()
         resolved |= {"mean": settings.mean or mean, "std": settings.std or std}
@@ -152,7 +164,7 @@ def _check(local: Local, settings: Settings, data: FederatedData) -> None:
         )
 
 
-def _model(settings: Settings, given: Any, data: FederatedData) -> tuple[Settings, Any]:
+def model_of(settings: Settings, given: Any, input_shape: Shape, outputs: int) -> tuple[Settings, Any]:
     name = settings.model or ""
     if given is not None or ":" in name:
         require(
@@ -160,13 +172,22 @@ def _model(settings: Settings, given: Any, data: FederatedData) -> tuple[Setting
             "norm and stem apply to built-in models only. Drop them, and build your model as you want it.",
         )
         return settings, name if given is None else given
+    name = _built_in(name)
+    network = describe_network(name, input_shape, outputs, settings.norm, settings.norm_groups, settings.stem)
+    defaults = {"norm": settings.norm or MODELS[name].norm, "stem": settings.stem or MODELS[name].stem}
+    return settings.model_copy(update={"model": name, **defaults}), network
+
+
+def require_model_name(settings: Settings, given: Any) -> None:
+    """What can be checked before the data's shape is known."""
+    if given is None and settings.model:
+        locate(settings.model, "model") if ":" in settings.model else _built_in(settings.model)
+
+
+def _built_in(name: str) -> str:
     if name.endswith(".py"):
         raise InputError(f"Name the function or class that builds the model, as in {name}:make_model.")
     name = name.lower().replace("-", "").replace("_", "")
     if name not in MODELS:
         raise InputError(f"{unknown('model', name, MODELS)} For your own, write file.py:factory.")
-    network = describe_network(
-        name, data.input_shape, data.outputs, settings.norm, settings.norm_groups, settings.stem
-    )
-    defaults = {"norm": settings.norm or MODELS[name].norm, "stem": settings.stem or MODELS[name].stem}
-    return settings.model_copy(update={"model": name, **defaults}), network
+    return name

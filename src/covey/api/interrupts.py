@@ -31,6 +31,16 @@ class Interrupts:
         finally:
             self._open = False
 
+    @contextmanager
+    def immediate(self, note: str) -> Iterator[None]:
+        """For a wait that holds nothing to save."""
+        try:
+            with self.caught(), self.allowed():
+                yield
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(note)
+            raise
+
     def check(self) -> None:
         if self._pending:
             raise KeyboardInterrupt

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from covey.reports import format_bytes, format_seconds
 from covey.runs.log import Record, finite
 from covey.runs.settings import Settings
+from covey.text import printable
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -42,11 +43,16 @@ class Display:
             self._bar.stop()
 
     def say(self, line: str) -> None:
-        self._console.print("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
+        self._console.print(printable(line))
 
     def show(self, record: Record) -> None:
         if record["event"] == "notice":
             self.say(f"Note: {record['message']}")
+        if record["event"] == "site":
+            self.say(
+                f"{record['name']} {record['state']}"
+                + (f": {record['reason']}." if "reason" in record else ".")
+            )
         if record["event"] not in ("round", "evaluation"):
             return
         evaluated = record["event"] == "evaluation"
@@ -54,7 +60,8 @@ class Display:
             self._score = _score(finite(record))
         settings, traffic = self._settings, format_bytes(record["bytes_up"] + record["bytes_down"])
         place = f"round {record['round']}" + (f"/{settings.rounds}" if settings.rounds else "")
-        status = f"{self._score}{format_seconds(record['time'])} simulated  {traffic}"
+        clock = "elapsed" if settings.listen else "simulated"
+        status = f"{self._score}{format_seconds(record['time'])} {clock}  {traffic}"
         if not self._bar.disable:
             limits = ((record["round"], settings.rounds), (record["time"], settings.max_seconds))
             done = max(value / limit for value, limit in limits if limit)

@@ -35,6 +35,8 @@ def gather(base: Values, given: Values) -> Request:
     """`given` overrides `base`, and may hold objects."""
     given = respelled(given)
     test = given.pop("test", None)
+    if test is not None and (base | given).get("listen"):
+        given.setdefault("data", test)  # a real server needs no other
     objects = {key: given[key] for key in _OBJECTS if not isinstance(given.get(key, ""), str | os.PathLike)}
     names = {recipe: name for name, recipe in ALGORITHMS.items()}
     if callable(objects.get("algorithm")) and objects["algorithm"] in names:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Result:
     path: Path
     summary: dict[str, Any]
-    _build: Callable[[], "nn.Module"] = field(repr=False)
+    _load: Callable[[Path], "nn.Module"] = field(repr=False)
 
     @property
     def accuracy(self) -> float | None:
@@ -30,11 +30,7 @@ class Result:
     @cached_property
     def model(self) -> "nn.Module":
         """A new module with the trained weights, on the CPU and in evaluation mode."""
-        from safetensors.torch import load_model
-
-        module = self._build()
-        load_model(module, RunFolder(self.path).model)
-        return module.eval()
+        return self._load(RunFolder(self.path).model)
 
     def client_model(self, client: int) -> "nn.Module":
         """A new module with one client's local layers, if it has trained any, beside the shared ones."""

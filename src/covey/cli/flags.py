@@ -36,6 +36,7 @@ Device = Annotated[str | None, _flag("DEVICE", "A torch device, or several, as i
 EvalEvery = Annotated[str | None, _flag("N", "Rounds between evaluations.")]
 Seed = Annotated[str | None, _flag("N", "The seed of every random choice.")]
 Out = Annotated[str | None, _flag("FOLDER", "A new folder for the run; by default one under ./runs.")]
+Listen = Annotated[str | None, _flag("HOST:PORT", "Where a real server listens; 127.0.0.1:7461 by default.")]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any other setting; see `covey list settings`."),

@@ -2,15 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 import covey
-from covey.cli import flags
-from covey.errors import CoveyError, InputError
+from covey.cli import federation, flags
+from covey.cli.output import conclude, reported
 
 app = typer.Typer(
     help="Federated learning for slow, uneven, poorly connected clients.",
@@ -67,8 +65,8 @@ def run(
 ) -> None:
     """Simulate a federation. With no settings, run the demo."""
     named = {name: value for name, value in locals().items() if name not in ("source", "assignments")}
-    with _reported():
-        _conclude(covey.run(source, **flags.given_settings(named, assignments)))
+    with reported():
+        conclude(covey.run(source, **flags.given_settings(named, assignments)))
 
 
 @app.command()
@@ -81,12 +79,31 @@ def resume(
     workers: flags.Workers = None,
     device: flags.Device = None,
     eval_every: flags.EvalEvery = None,
+    listen: flags.Listen = None,
     assignments: flags.Set = None,
 ) -> None:
     """Continue a stopped run, or extend a finished one with a larger --rounds."""
     named = {name: value for name, value in locals().items() if name not in ("folder", "assignments")}
-    with _reported():
-        _conclude(covey.resume(folder, **flags.given_settings(named, assignments)))
+    with reported():
+        conclude(covey.resume(folder, **flags.given_settings(named, assignments)))
+
+
+for command in (federation.serve, federation.invite, federation.join):
+    app.command()(command)
+
+
+@app.command()
+def report(
+    folder: Annotated[str, typer.Argument(metavar="RUN", help="The run's folder.")],
+    fleet_out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also fit a fleet to a real run's timings.")
+    ] = None,
+) -> None:
+    """Draw a run's report again, finished or not."""
+    with reported():
+        print(f"report  {covey.report(folder, fleet_out=fleet_out)}")
+        if fleet_out:
+            print(f"fleet   {fleet_out}")
 
 
 @app.command("list")
@@ -101,45 +118,12 @@ def list_(
     """List what is built in, with its settings."""
     from covey.cli.catalogue import print_catalogue
 
-    with _reported():
+    with reported():
         print_catalogue(topic)
-
-
-def _conclude(result: "covey.Result") -> None:
-    from covey.reports import format_bytes, format_seconds
-
-    summary = result.summary
-    if result.accuracy is not None:
-        score = f"accuracy {result.accuracy:.2%} (best {summary['best_accuracy']:.2%})"
-    else:
-        score = "a loss that is not finite" if summary["loss"] is None else f"loss {summary['loss']:.4g}"
-    print(f"Done after {summary['rounds']:,} rounds with {score}.")
-    simulated, wall = (format_seconds(summary[f"{clock}_seconds"]) for clock in ("simulated", "wall"))
-    print(f"  time    {simulated} simulated, {wall} wall")
-    print(f"  sent    {format_bytes(summary['bytes_down'])} down, {format_bytes(summary['bytes_up'])} up")
-    if "epsilon" in summary:
-        print(f"  privacy epsilon {summary['epsilon']:.3g} at delta {summary['delta']:g}, for each client")
-    for score, sets in summary.get("conformal", {}).items():
-        if isinstance(sets, dict):
-            print(
-                f"  sets    {score}: {sets['coverage']:.1%} covered, {sets['mean_set_size']:.2f} classes each"
-            )
-    print(f"  model   {result.path / 'model.safetensors'}\n  report  {result.path / 'report.html'}")
-
-
-@contextmanager
-def _reported() -> Iterator[None]:
-    try:
-        yield
-    except CoveyError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
-    except KeyboardInterrupt as interrupt:
-        print(*getattr(interrupt, "__notes__", ["Stopped before training began."]), file=sys.stderr)
-        raise typer.Exit(130) from None
 
 
 def main() -> None:
     # As under `python -m covey`, so that --model package.module:factory finds code in the current folder.
     sys.path.append(os.getcwd())
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Covey reports each cause itself, in its own words
     app(prog_name="covey")

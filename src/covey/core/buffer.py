@@ -18,7 +18,7 @@ class Buffer:
     """
 
     def __init__(self, intake: Intake) -> None:
-        self._intake = intake
+        self.intake = intake
         self.tasks: list[int] = []
         self.clients: list[int] = []
         self.selections: list[Selection] = []
@@ -33,9 +33,9 @@ class Buffer:
             if isinstance(held, Tally):
                 self.tally.absorb(held)
             else:
-                update = self._intake.admit(*held, staleness=0)
+                update = self.intake.admit(*held, staleness=0)
                 assert isinstance(update, Update), "it was checked on arrival"
-                self._intake.fold(self.tally, update)
+                self.intake.fold(self.tally, update)
 
     def snapshot(self) -> dict[str, Any]:
         held = [

@@ -5,7 +5,7 @@ applied only once the server has accepted the reply.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,8 +13,17 @@ from covey.core import downloads, messages, seeds
 from covey.core.batches import batch_sizes, plain_batches, training_batches
 from covey.core.examples import ClientData, Examples
 from covey.core.expansion import trainer_for
-from covey.core.learner import FORWARD_OPERATIONS, TRAINING_OPERATIONS, Adjustments, Learner, Lesson
-from covey.core.memory import Edits, State, kept_optimizer, optimizer_edits, recalled, to_keep, whole
+from covey.core.learner import FORWARD_OPERATIONS, TRAINING_OPERATIONS, Adjustments, Learner, Lesson, Score
+from covey.core.memory import (
+    Edits,
+    State,
+    kept_optimizer,
+    on_zeros,
+    optimizer_edits,
+    recalled,
+    to_keep,
+    whole,
+)
 from covey.core.messages import Fields, InvalidMessage, Reply, Task
 from covey.core.packing import RAW, from_plain, pack, plain, present, unpack
 from covey.core.plan import Plan
@@ -29,12 +38,22 @@ from covey.core.training import train
 class Finished:
     reply: Reply
     edits: Edits
+    held_out: Score = field(default_factory=Score)
 
 
 def perform(
-    plan: Plan, schema: Schema, learner: Learner, task: Task, data: ClientData, state: State
+    plan: Plan,
+    schema: Schema,
+    learner: Learner,
+    task: Task,
+    data: ClientData,
+    state: State,
+    test_batch: int | None = None,
 ) -> Finished:
-    """`state` is the client's as of `task.last_accepted`."""
+    """`state` is the client's as of `task.last_accepted`.
+
+    With `test_batch`, the received model is also scored on the held-out data, in batches of that size.
+    """
     if task.stage != messages.TRAINING:
         stage = plan.stages[task.stage]
         done = stage.contribute(
@@ -45,7 +64,7 @@ def perform(
         return Finished(reply, {stage.name: whole(done.kept)} if done.kept else {})
     # Divergence is for the server to report, not for NumPy to warn about.
     with np.errstate(all="ignore"):
-        return _Training(plan, schema, task, state).run(learner, data)
+        return _Training(plan, schema, task, state).run(learner, data, test_batch)
 
 
 def planned_operations(plan: Plan, projection: Projection, examples: int) -> float:
@@ -59,13 +78,16 @@ class _Training:
         self._plan, self._schema, self._task, self._state = plan, schema, task, state
         self._sides = plan.side_data(schema)
         self._edits: Edits = {}
+        self._new_era = int(state.get(messages.ERA, {}).get(messages.ERA, 0)) != task.era
+        if self._new_era:
+            self._edits[messages.ERA] = whole({messages.ERA: np.array(task.era)})
         selection = self._selection()
         self._projection = plan.view.projection(schema, selection)
         download = downloads.read(plan, self._projection, selection, task.fields, state)
         self._edits |= download.edits
         self._received, self._start = download.tensors, download.tensors[messages.WEIGHTS]
 
-    def run(self, learner: Learner, data: ClientData) -> Finished:
+    def run(self, learner: Learner, data: ClientData, test_batch: int | None) -> Finished:
         plan, schema, task, local, start = self._plan, self._schema, self._task, self._plan.local, self._start
         buffers = unpack(RAW, self._projection, task.fields, messages.BUFFERS, schema.buffers)
         own = self._own_tensors()
@@ -89,6 +111,10 @@ class _Training:
         )
         trainer = trainer_for(learner, self._projection)
         passes, start_gradient = TRAINING_OPERATIONS * sum(sizes), {}
+        score = Score()
+        if test_batch and data.held_out:
+            score = trainer.evaluate(lesson.weights, plain_batches(data.held_out, test_batch, local), local)
+            passes += FORWARD_OPERATIONS * score.examples
         if adjustments.start_gradient:
             passes += TRAINING_OPERATIONS * len(examples)
             batches = plain_batches(examples, local.batch_size, local)
@@ -129,7 +155,7 @@ class _Training:
             accuracy=float(trained.correct.sum() / sum(sizes)),
             fields=present(fields),
         )
-        return Finished(reply, self._edits)
+        return Finished(reply, self._edits, score)
 
     def _selection(self) -> Selection:
         sent, kept = (
@@ -166,7 +192,7 @@ class _Training:
         side, received = self._sides.get(rule), self._received.get(rule, {})
         memory: Tensors = {}
         if side and side.reduction is Reduction.POPULATION_MEAN:
-            memory = recalled(self._state, rule, self._projection) or {
+            memory = recalled({} if self._new_era else self._state, rule, self._projection) or {
                 name: np.zeros_like(self._start[name]) for name in side.tensors
             }
         elif side and side.full:
@@ -203,5 +229,6 @@ class _Training:
                 # By what the server will decode, or the two ends would drift apart.
                 sent = decoded(messages.CHANGE if side.is_change else rule.name)
                 advanced = {name: old + sent[name] for name, old in briefing.memory.items()}
-                self._edits[rule.name] = to_keep(advanced, projection)
+                patches = to_keep(advanced, projection)
+                self._edits[rule.name] = on_zeros(patches, self._schema) if self._new_era else patches
         return fields

@@ -1,5 +1,6 @@
 """What a driver tells the server, and what the server asks of it in return."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -27,6 +28,7 @@ class Ticket:
     first: bool = False  # whether the client has yet to complete a training task
     stage: int = TRAINING
     holds: bool = False  # whether the client has this standing selection already
+    era: int = 0
 
 
 class Status(StrEnum):
@@ -68,7 +70,17 @@ class Summed:
     tally: Tally
 
 
-Event = Woken | Replied | Dropped | Summed
+@dataclass(frozen=True)
+class Enrolled:
+    """A client joins, changes its number of examples, or with none leaves. New ones count on."""
+
+    client: int
+    examples: int
+    memory: float = math.inf
+    forgetful: bool = False  # whether it has lost its state
+
+
+Event = Woken | Replied | Dropped | Summed | Enrolled
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from covey.core import messages
 from covey.core.batches import batch_sizes
 from covey.core.events import Dropped, Status, Ticket
 from covey.core.messages import InvalidMessage, NotFinite, Reply
-from covey.core.packing import RAW, require_finite, unpack
+from covey.core.packing import RAW, from_plain, require_finite, unpack
 from covey.core.plan import Plan
 from covey.core.privacy import clipped
 from covey.core.regions import Patches
@@ -19,6 +19,7 @@ from covey.core.slots.merge import Models
 from covey.core.slots.rule import Reduction, SideData
 from covey.core.slots.view import Projection
 from covey.core.tally import Sum, Tally, Update
+from covey.errors import describe
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Intake:
     plan: Plan
     schema: Schema
     population_weight: float  # of all clients together
+    era: int = 0
 
     def admit(self, ticket: Ticket, reply: Reply, staleness: int) -> Update | Dropped:
         try:
@@ -33,6 +35,8 @@ class Intake:
                 return self._read(ticket, reply, staleness)
         except InvalidMessage as problem:
             return Dropped(ticket.task, Status.REJECTED, str(problem), isinstance(problem, NotFinite))
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:  # from a user's own codec
+            return Dropped(ticket.task, Status.REJECTED, f"it cannot be read ({describe(error)})")
 
     def fold(self, tally: Tally, update: Update, models: Models | None = None) -> None:
         schema, weight = self.schema, update.weight
@@ -70,6 +74,15 @@ class Intake:
             raise NotFinite("the loss is NaN or infinite")
         if unknown := set(reply.fields) - {messages.CHANGE, messages.BUFFERS, messages.BATCHES, *sides}:
             raise InvalidMessage(f"it has the unknown field {min(unknown)!r}")
+        if not 0 <= reply.operations < math.inf or reply.accuracy < 0 or reply.accuracy > 1:
+            raise InvalidMessage("its operations or its accuracy cannot be true")
+        for name, series in from_plain(reply.fields, messages.BATCHES).items():
+            if (
+                name not in ("loss", "accuracy")
+                or series.shape != (reply.steps,)
+                or series.dtype != np.float32
+            ):
+                raise InvalidMessage("its log of batches does not fit its steps")
         projection = plan.view.projection(schema, ticket.selection)
 
         def read(
@@ -79,6 +92,8 @@ class Intake:
             return projection.lift_all(require_finite(field, tensors))
 
         def read_side(rule: str, side: SideData) -> Patches:
+            if side.reduction is Reduction.POPULATION_MEAN and ticket.era != self.era:
+                return {}  # it continues a memory that both ends have since given up
             if side.is_change:
                 return {name: change[name] for name in side.tensors}
             if side.full:

@@ -41,6 +41,11 @@ def whole(arrays: Tensors) -> Patches:
     return {name: Patch(values) for name, values in arrays.items()}
 
 
+def on_zeros(patches: Patches, schema: Schema) -> Patches:
+    """Edits that also clear whatever lies outside their regions."""
+    return whole({name: p.region.replaced(None, p.values, schema[name].shape) for name, p in patches.items()})
+
+
 def recalled(state: State, slot: str, projection: Projection) -> Tensors:
     return {name: projection.recall(name, values) for name, values in state.get(slot, {}).items()}
 

@@ -16,8 +16,9 @@ LOCAL = "local"
 SELECTION = "selection"
 HELD = "held"  # marks a download of changes
 RESIDUAL = "residual"
+ERA = "era"
 BATCHES = "batches"
-RESERVED = (WEIGHTS, CHANGE, BUFFERS, FROZEN, LOCAL, SELECTION, HELD, RESIDUAL, BATCHES)
+RESERVED = (WEIGHTS, CHANGE, BUFFERS, FROZEN, LOCAL, SELECTION, HELD, RESIDUAL, ERA, BATCHES)
 
 NO_TASK = -1
 TRAINING = -1  # in place of a stage's number
@@ -39,6 +40,7 @@ class Task:
     seed: int
     lr: float
     stage: int = TRAINING
+    era: int = 0  # in a new one, the rules' memories start from zero at both ends
     fields: Fields = field(default_factory=dict)
 
 

@@ -46,7 +46,9 @@ class Outlet:
             fields[messages.LOCAL] = plain({name: published.model[name] for name in self.schema.local})
         seed = seeds.derive(self.seed, "task", ticket.client, ticket.turn)
         fields = present(fields | gifts)
-        return Task(ticket.task, ticket.round, ticket.last_accepted, seed, ticket.lr, fields=fields)
+        return Task(
+            ticket.task, ticket.round, ticket.last_accepted, seed, ticket.lr, era=ticket.era, fields=fields
+        )
 
     def _fields(self, ticket: Ticket, published: Published, held: State | None) -> Fields:
         plan, schema = self.plan, self.schema

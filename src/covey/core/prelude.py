@@ -18,6 +18,7 @@ from covey.core.roster import Roster
 from covey.core.schema import Schema, Tensors
 from covey.core.slots.stage import Gathering, Stage
 from covey.core.step import Global
+from covey.errors import describe
 
 _ATTEMPTS = 3
 
@@ -43,7 +44,9 @@ class Prelude:
         stage = self._stages[ticket.stage]
         fields = present({stage.name: plain(stage.brief(self._schema, state.model, state.view, self._aids))})
         seed = seeds.derive(self._seed, "stage", ticket.stage, ticket.client)
-        return Task(ticket.task, ticket.round, ticket.last_accepted, seed, ticket.lr, ticket.stage, fields)
+        return Task(
+            ticket.task, ticket.round, ticket.last_accepted, seed, ticket.lr, ticket.stage, fields=fields
+        )
 
     def gifts_for(self, client: int) -> Fields:
         return {stage: plain(gift) for stage, gift in self._gifts.get(client, {}).items()}
@@ -99,10 +102,14 @@ class Prelude:
     def _receive(self, ticket: Ticket, reply: Reply) -> events.Settled:
         stage = self._stages[self._number]
         try:
+            if reply.fields.keys() - {stage.name}:
+                raise InvalidMessage(f"it holds more than the {stage.name} stage's data")
             sent = from_plain(reply.fields, stage.name)
             stage.validate(self._schema, ticket.examples, sent)
         except InvalidMessage as problem:
             return events.Settled(ticket, Status.REJECTED, str(problem))
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            return events.Settled(ticket, Status.REJECTED, f"it cannot be read ({describe(error)})")
         self._answers[ticket.client] = (ticket.task, sent)
         self._roster.last_accepted[ticket.client] = ticket.task
         return events.Settled(ticket, Status.ACCEPTED)

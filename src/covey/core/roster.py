@@ -9,7 +9,16 @@ from covey.core.examples import Array
 from covey.core.messages import NO_TASK
 from covey.errors import require
 
-_COLUMNS = ("turns", "last_accepted", "trained", "seconds", "holding", "counted")
+# With their values for a client that is new.
+_COLUMNS = {
+    "turns": 0,
+    "last_accepted": NO_TASK,
+    "trained": False,
+    "seconds": np.nan,
+    "holding": -1,
+    "counted": 0,
+}
+_ENROLMENT = {"examples": 0, "memory": np.inf}
 _NEWEST_WEIGHT = 0.5
 
 
@@ -40,7 +49,19 @@ class Roster:
         self.holding = np.full(len(self.examples), -1, np.int64)  # the version of a standing selection
         self.counted = np.zeros(len(self.examples), np.int32)  # steps that used its reply
         self.seconds = np.full((len(self.examples), len(Timing._fields)), np.nan, np.float32)
-        self._issued = 0
+        self.most_active = len(self.active)
+        self._issued, self._changed = 0, False
+
+    def enrol(self, client: int, examples: int, memory: float, forgetful: bool) -> None:
+        for name, blank in (_COLUMNS | _ENROLMENT).items():
+            column = getattr(self, name)
+            more = np.full((max(client + 1 - len(column), 0), *column.shape[1:]), blank, column.dtype)
+            setattr(self, name, np.concatenate([column, more]))
+        self.examples[client], self.memory[client], self._changed = examples, memory, True
+        for name in ("last_accepted", "trained", "holding") if forgetful else ():
+            getattr(self, name)[client] = _COLUMNS[name]
+        self.active = np.flatnonzero(self.examples)
+        self.most_active = max(self.most_active, len(self.active))
 
     def next_task(self) -> int:
         self._issued += 1
@@ -81,17 +102,20 @@ class Roster:
         return self._largest_first(drawn)
 
     def toss(self, expected: int, free: Callable[[int], bool], coins: Array) -> list[int]:
-        """Each free client on a coin of its own, which is uniform on (0, 1]."""
-        chosen = self.active[coins[self.active] <= expected / len(self.active)]
+        """Each free client on a coin of its own, which is uniform on (0, 1]. Its chance never rises."""
+        chosen = self.active[coins[self.active] <= expected / self.most_active]
         return self._largest_first(list(filter(free, chosen.tolist())))
 
     def _largest_first(self, clients: list[int]) -> list[int]:
         return sorted(clients, key=lambda client: (-self.examples[client], client))
 
     def snapshot(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _COLUMNS} | {"issued": self._issued}
+        names = (*_COLUMNS, "most_active", *(_ENROLMENT if self._changed else ()))
+        return {name: getattr(self, name) for name in names} | {"issued": self._issued}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._issued = saved["issued"]
-        for name in _COLUMNS:
+        self.most_active, self._changed = saved["most_active"], "examples" in saved
+        for name in (*_COLUMNS, *(_ENROLMENT if self._changed else ())):
             setattr(self, name, np.array(saved[name]))
+        self.active = np.flatnonzero(self.examples)

@@ -20,13 +20,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from covey.core import seeds
+from covey.core import population, seeds
 from covey.core.aids import Aids
 from covey.core.buffer import Buffer
 from covey.core.events import (
     Action,
     Dispatch,
     Dropped,
+    Enrolled,
     Event,
     Halt,
     Notice,
@@ -44,8 +45,9 @@ from covey.core.events import (
 from covey.core.examples import Array
 from covey.core.intake import Intake
 from covey.core.memory import State
-from covey.core.messages import TRAINING, NotFinite, Reply, Task
+from covey.core.messages import FROZEN, TRAINING, NotFinite, Reply, Task
 from covey.core.outlet import Outlet, Published
+from covey.core.packing import plain, present
 from covey.core.patience import Patience, lower_the_rate
 from covey.core.plan import Plan
 from covey.core.prelude import Prelude
@@ -76,11 +78,10 @@ class Server:
         secret: Secret | None = None,
     ) -> None:
         require(secret or not plan.privacy, "A private plan needs a secret key for its noise.")
-        self._secret = secret or Secret(str(seed).encode())
+        self.secret = secret or Secret(str(seed).encode())
         self.plan, self.schema, self.seed, self.block_size = plan, schema, seed, block_size
         self.roster = Roster(examples, memory)
-        population = self.roster.examples.sum() if plan.weighting == "examples" else len(self.roster.active)
-        self.intake = Intake(plan, schema, float(population))
+        self.intake = Intake(plan, schema, population.weight_of(plan, self.roster))
         self._frozen = {name: weights[name] for name in schema.names(Role.FROZEN)}
         self._outlet = Outlet(plan, schema, self._frozen, seed)
 
@@ -125,12 +126,20 @@ class Server:
     def task(self, ticket: Ticket, held: State | None = None) -> Task:
         """Under `downlink_changes`, `held` is what the client's accepted downloads left; see `downloads`."""
         if ticket.stage != TRAINING:
-            return self.prelude.task(ticket, self.state)
+            task = self.prelude.task(ticket, self.state)
+            # A stage that is sent the model needs all of it.
+            frozen = present({FROZEN: plain(self._frozen if task.fields else {})})
+            return replace(task, fields=task.fields | frozen)
         return self._outlet.task(
             ticket, self._published[ticket.version], self.prelude.gifts_for(ticket.client), held or {}
         )
 
     def handle(self, event: Event, now: float) -> list[Action]:
+        if isinstance(event, Enrolled):
+            out = [task for task, ticket in self.tickets.items() if ticket.client == event.client]
+            actions = self.handle(Dropped(out[0], Status.LOST, "its enrolment changed"), now) if out else []
+            self.intake, self.state = population.enrol(event, self.roster, self.state, self.buffer)
+            return [*actions, Wake(now)]
         if self.prelude.active:
             actions, self.state = self.prelude.handle(event, now, self.tickets, self.state)
             return actions
@@ -184,7 +193,7 @@ class Server:
 
         if self.plan.schedule.independent:
             return roster.toss(
-                openings, free, self._secret.uniform(len(roster.examples), f"cohort:{self.draws}")
+                openings, free, self.secret.uniform(len(roster.examples), f"cohort:{self.draws}")
             )
         return roster.draw(openings, free, seeds.stream(self.seed, "cohort", self.draws))
 
@@ -214,6 +223,7 @@ class Server:
             issued=now,
             selection=selection,
             holds=VERSION in selection and bool(selection[VERSION] == roster.holding[client]),
+            era=self.intake.era,
             first=not roster.trained[client],
         )
         self.tickets[ticket.task] = ticket
@@ -293,7 +303,7 @@ class Server:
         buffer.release(before=math.inf)
         try:
             self.state, observations = next_version(
-                self.intake, self.state, buffer, self._secret, self.version
+                self.intake, self.state, buffer, self.secret, self.version
             )
         except NotFinite as problem:
             return [Halt(f"Training diverged: {problem}. {lower_the_rate(self.plan.local.lr)}")]
@@ -311,6 +321,7 @@ class Server:
         return {
             **{count: getattr(self, count) for count in _COUNTS},
             "block_size": self.block_size,
+            "population": [self.intake.population_weight, self.intake.era],
             "state": vars(self.state),
             "published": {str(version): vars(kept) for version, kept in self._published.items()},
             "tickets": [vars(ticket) for ticket in self.tickets.values()],
@@ -325,6 +336,7 @@ class Server:
         for count in _COUNTS:
             setattr(self, count, saved[count])
         self.block_size = saved["block_size"]
+        self.intake = self.buffer.intake = Intake(self.plan, self.schema, *saved["population"])
         self.state = Global(**saved["state"])
         self._published = {int(version): Published(**kept) for version, kept in saved["published"].items()}
         self.tickets = {ticket["task"]: Ticket(**ticket) for ticket in saved["tickets"]}

@@ -22,6 +22,7 @@ from covey.core.schema import dtype_named
 
 VERSION = 1
 _MAGIC = b"CVY"
+_LONGEST_TABLE = 1 << 23  # enough for 100,000 tensors, and it bounds what parsing allocates
 _PREFIX = struct.Struct("<3sBBI")
 _TYPE_NAMES = {
     "f8": "float64", "f4": "float32", "f2": "float16", "bf2": "bfloat16", "b1": "bool",
@@ -47,15 +48,23 @@ def length(message: Task | Reply) -> int:
 
 
 def encode(message: Task | Reply) -> bytes:
+    return b"".join(pieces(message))
+
+
+def pieces(message: Task | Reply) -> Iterator[memoryview]:
+    """The encoding in order, as windows on the message's own arrays."""
     kind, table = type(message), _table(message.fields)
-    encoded = bytearray(_PREFIX.pack(_MAGIC, VERSION, _KINDS.index(kind), len(table)))
-    encoded += _LAYOUTS[kind].pack(*(getattr(message, number.name) for number in _NUMBERS[kind])) + table
+    head = _PREFIX.pack(_MAGIC, VERSION, _KINDS.index(kind), len(table))
+    head += _LAYOUTS[kind].pack(*(getattr(message, number.name) for number in _NUMBERS[kind])) + table
+    yield memoryview(head)
+    total = len(head)
     for array in _arrays(message.fields):
-        encoded += bytes(-len(encoded) % array.itemsize) + array.tobytes()
-    return bytes(encoded)
+        yield memoryview(bytes(-total % array.itemsize))
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        total += -total % array.itemsize + array.nbytes
 
 
-def decode(encoded: bytes) -> Task | Reply:
+def decode(encoded: bytes | memoryview) -> Task | Reply:
     """The message, with arrays that are read-only views of `encoded`."""
     try:
         return _decode(encoded)
@@ -65,12 +74,14 @@ def decode(encoded: bytes) -> Task | Reply:
         raise InvalidMessage("the message's table is nested too deeply") from error
 
 
-def _decode(encoded: bytes) -> Task | Reply:
+def _decode(encoded: bytes | memoryview) -> Task | Reply:
     magic, version, kind_number, table_length = _PREFIX.unpack_from(encoded)
     if magic != _MAGIC:
         raise InvalidMessage("this is not a Covey message")
     if version != VERSION:
         raise InvalidMessage(f"the message has format {version}, and this Covey reads format {VERSION}")
+    if table_length > _LONGEST_TABLE:
+        raise InvalidMessage(f"the message's table has {table_length} bytes")
     kind = _KINDS[kind_number]
     numbers = _LAYOUTS[kind].unpack_from(encoded, _PREFIX.size)
     start = _PREFIX.size + _LAYOUTS[kind].size
@@ -88,7 +99,7 @@ def _decode(encoded: bytes) -> Task | Reply:
 
     fields = {
         field: {name: tuple(read(*entry) for entry in entries) for name, entries in tensors.items()}
-        for field, tensors in json.loads(encoded[start:offset]).items()
+        for field, tensors in json.loads(bytes(encoded[start:offset])).items()
     }
     if offset != len(encoded):
         raise InvalidMessage(f"the message has {len(encoded)} bytes, and its table describes {offset}")

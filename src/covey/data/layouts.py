@@ -48,6 +48,15 @@ def read_path(path: Path, label: str | None) -> RawData:
     return RawData(str(path), _read_splits(entries, label), clients)
 
 
+def read_test_only(path: Path, label: str | None) -> RawData | None:
+    """A folder with a test set and no training data, as a real server has."""
+    entries = visible_entries(path) if path.is_dir() else []
+    if _split_files(entries, "train") or not _split_files(entries, "test"):
+        return None
+    test = _read_split(entries, "test", label)
+    return RawData(str(path), Splits(test, test))
+
+
 def visible_entries(folder: Path) -> list[Path]:
     try:
         entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]

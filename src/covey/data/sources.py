@@ -10,17 +10,20 @@ from covey.data.cache import cache_folder
 from covey.data.catalogue import BUILT_IN, DATASETS, FASHION_CLASSES, SAMPLE
 from covey.data.dataset import Dataset
 from covey.data.download import download
-from covey.data.layouts import read_path, visible_entries
+from covey.data.layouts import read_path, read_test_only, visible_entries
 from covey.data.raw import RawData, refuse_label
 from covey.errors import InputError, unknown
 
 _SAMPLE_FOLDER = Path(__file__).with_name("fashion_mnist_sample")
 
 
-def load(source: str | None, *, label: str | None = None, regression: bool = False) -> Dataset:
+def load(
+    source: str | None, *, label: str | None = None, regression: bool = False, testing: bool = False
+) -> Dataset:
     """Reads a built-in data set, a file or a folder; None is the bundled sample.
 
-    `label` names the array or column to predict. `regression` reads even whole numbers as quantities.
+    `label` names the array or column to predict. `regression` reads even whole numbers as quantities. If
+    `testing`, a folder's test set is enough, and its clients' folders are not read.
     """
     name = SAMPLE if source is None else source.strip().lower()
     if name == SAMPLE:
@@ -31,7 +34,8 @@ def load(source: str | None, *, label: str | None = None, regression: bool = Fal
         if label is None:
             raw = replace(raw, classes=BUILT_IN[name].classes)
     else:
-        raw = read_path(_existing_path(source or ""), label)
+        path = _existing_path(source or "")
+        raw = (read_test_only(path, label) if testing else None) or read_path(path, label)
     return assemble(raw, regression)
 
 

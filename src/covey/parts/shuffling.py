@@ -58,6 +58,19 @@ class SyntheticShuffle(Stage):
             "Store them as floats, or give ready-made samples.",
         )
 
+    def disclosure(self) -> str | None:
+        shared = "synthetic samples of its data with their labels, which the server passes on to other sites"
+        return shared if self.sharing == "shuffled" else None
+
+    def most_bytes(self, schema: Schema, examples: int) -> int:
+        each = schema.example.size * schema.example.dtype.itemsize + 4 if schema.example else 0
+        return self._most_samples(examples) * each
+
+    def _most_samples(self, examples: int) -> int:
+        if self.samples is not None:
+            return self.samples
+        return examples * (_MOST_READY_MADE if self.source == "ready-made" else 1)
+
     def contribute(self, call: Call) -> Contribution:
         data = call.data
         made, y, steps = self._make(data, call.learner, seeds.stream(call.seed, "samples"))
@@ -82,7 +95,7 @@ class SyntheticShuffle(Stage):
             raise InvalidMessage("its labels are not class numbers")
         if x.shape[:1] != y.shape or (like and (x.shape[1:], x.dtype) != (like.shape, like.dtype)):
             raise InvalidMessage(f"its samples are {x.dtype} {x.shape}, unlike the real examples")
-        if len(y) > (_MOST_READY_MADE * examples if self.samples is None else self.samples):
+        if len(y) > self._most_samples(examples):
             raise InvalidMessage(f"it has {len(y)} samples, which is more than were asked for")
 
     def conclude(self, gathering: Gathering) -> Conclusion:

@@ -16,7 +16,7 @@ from covey.errors import InputError, require, unknown
 from covey.parts.shuffling import DEFAULT_STEPS
 from covey.runs.planning import plan_settings
 from covey.runs.recipes import cooked, named_recipe, recipe_names, recipe_options
-from covey.runs.settings import NAMES, PYTHON_OBJECT, Settings, group_of
+from covey.runs.settings import NAMES, NETWORK, PYTHON_OBJECT, Settings, group_of
 from covey.runs.values import checked
 from covey.simulation.fleet_file import FLEETS
 from covey.text import read_text
@@ -101,6 +101,7 @@ def anchored(values: Values, folder: Path) -> Values:
         ("synthetic", DEFAULT_STEPS),
         ("mask_from", ()),
         ("out", ()),
+        *((name, ()) for name in ("tls_certificate", "tls_key", "tls_authority")),
     ):
         text = texts.get(key, "")
         looks_like_path = key == "out" or Path(text).suffix or len(Path(text).parts) > 1
@@ -166,6 +167,8 @@ def validated(values: Values, recipe: Recipe | None) -> Settings:
 def to_toml(settings: Settings) -> str:
     lines, group = ["# Every setting of this run. `covey run config.toml` repeats it.\n"], ""
     for name, value in settings.flat().items():
+        if name in NETWORK and not settings.listen:
+            continue
         if name in NAMES and group_of(name) != group:
             group = group_of(name)
             lines.append(f"\n# {group}\n")

@@ -10,10 +10,16 @@ from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
 from covey.errors import InputError, require
 from covey.runs.folder import RunFolder
-from covey.runs.settings import PLACEMENT, STOPS, Settings
+from covey.runs.settings import NETWORK, PLACEMENT, STOPS, Settings
 from covey.runs.trees import load_tree
 
-CHANGEABLE = (*STOPS, *PLACEMENT, "eval_every", "conformal")
+CHANGEABLE = (
+    *STOPS,
+    *PLACEMENT,
+    "eval_every",
+    "conformal",
+    *(n for n in NETWORK if n not in ("input_shape", "classes")),
+)
 # A path may move, and an object may replace it: what they hold is compared instead.
 LOCATIONS = ("data", "model", "fleet")
 _START_ANEW = "A run must continue as it began: undo the change, or start a new run."

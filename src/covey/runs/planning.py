@@ -35,7 +35,7 @@ from covey.runs import spelling
 from covey.runs.compact import read_compact
 from covey.runs.folder import RunFolder
 from covey.runs.recipes import cooked
-from covey.runs.settings import Settings
+from covey.runs.settings import ELSEWHERE, Settings
 
 _DEFAULT_PER_ROUND = 10
 _SCHEDULES: dict[str, type[Schedule]] = {"rounds": Rounds, "buffered": Buffered, "poisson": Poisson}
@@ -163,7 +163,10 @@ def _view(settings: Settings, own: View) -> View:
             isinstance(own, Full) or isinstance(getattr(own, "pruner", None), Static),
             f"mask_from fixes the mask, and {settings.algorithm} chooses its own view. Use static-prune.",
         )
-        own = Mask(Given(read_compact(RunFolder.existing(Path(settings.mask_from)).compact)[1]))
+        remote = settings.mask_from == ELSEWHERE  # a site gets the mask in its tasks
+        own = Mask(
+            Given({} if remote else read_compact(RunFolder.existing(Path(settings.mask_from)).compact)[1])
+        )
     if not isinstance(own, Channels):
         for name in _view_settings(own):
             require(
@@ -205,7 +208,7 @@ def _shuffle(settings: Settings) -> list[SyntheticShuffle]:
         return []
     source: Any = "ready-made" if ready_made_path(settings) else settings.synthetic.lower()
     require(
-        source != "ready-made" or os.path.exists(settings.synthetic),
+        source != "ready-made" or os.path.exists(settings.synthetic) or settings.synthetic == source,
         f"synthetic is vae, diffusion or the path of ready-made samples, not {settings.synthetic}.",
     )
     return [SyntheticShuffle(source, **{field: getattr(settings, name) for name, field in _SHUFFLE.items()})]

@@ -188,6 +188,24 @@ class Settings(BaseModel):
         "Fleet", 100.0, "The simulated server's compute rate."
     )
 
+    listen: str | None = _setting("Network", None, "HOST:PORT for a real server: 127.0.0.1:7461 by default.")
+    address: str | None = _setting("Network", None, "HOST:PORT as sites reach it, if that is not `listen`.")
+    input_shape: tuple[Count, ...] = _setting(
+        "Network", (), "Of one example. By default the data's, or else the sites'."
+    )
+    classes: tuple[str, ...] = _setting(
+        "Network", (), "Their number or their names. By default the data's, or else the sites'."
+    )
+    min_clients: Count = _setting("Network", 1, "With fewer sites connected, no new task starts.")
+    max_examples: Count = _setting("Network", 10**7, "A site that claims more is refused.")
+    grace_seconds: NonNegative = _setting("Network", 10.0, "How long a site that drops out keeps its task.")
+    silence_seconds: Annotated[float, Field(ge=0.5, le=3600)] = _setting(
+        "Network", 30.0, "A link or a transfer that makes no progress for this long is closed."
+    )
+    tls_certificate: str | None = _setting("Network", None, "Your own PEM certificate chain for the server.")
+    tls_key: str | None = _setting("Network", None, "Its private key.")
+    tls_authority: str | None = _setting("Network", None, "The certificate of the authority that signed it.")
+
     rounds: Count | None = _setting(
         "Run", None, "Rounds to run: by default 20, 1000 with a target, and no limit with max_seconds."
     )
@@ -232,3 +250,8 @@ def group_of(name: str) -> str:
     extra = Settings.model_fields[name].json_schema_extra
     assert isinstance(extra, dict)
     return str(extra["group"])
+
+
+NETWORK = tuple(name for name in NAMES if group_of(name) == "Network")
+# Stands for code or a file that only the server has.
+ELSEWHERE = "<at the server>"

@@ -76,6 +76,10 @@ class ClientStore:
                 self._write(next(iter(self._unwritten)))
             self._bytes -= _size(self._written.popitem(last=False)[1])
 
+    def forget(self, client: int) -> None:
+        self._forget(client)
+        self._tasks.pop(client, None)
+
     def flush(self) -> Index:
         """Makes every state durable, for a checkpoint that stores the returned index."""
         for client in list(self._unwritten):

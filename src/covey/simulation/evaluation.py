@@ -70,7 +70,8 @@ class Evaluator:
         server, data = self._server, self.data
         if not (server.plan.view.recalibrates and server.schema.names(Role.STATISTIC)):
             return {}
-        examples = data.test or data.evaluation.pool.subset(data.evaluation.groups.rows)
+        if not (examples := data.test or data.evaluation.pool.subset(data.evaluation.groups.rows)):
+            return {}  # a real server without a test set
         rows = seeds.stream(server.seed, "statistics").permutation(len(examples))
         job = Measuring(server.weights, examples.take(np.resize(rows, _MEASURED_EXAMPLES))[0])
         measured: Tensors = self._engine.result(self._engine.submit(lambda: job, (AT_ONCE,)))

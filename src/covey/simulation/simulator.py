@@ -5,16 +5,17 @@ agenda at the earliest time that it could arrive. When that comes up, the simula
 and moves the block to its true time. Until then workers run it in the background, soonest first.
 """
 
-import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from covey.core import events, wire
+from covey.core.books import Books, Record, notice
 from covey.core.client import planned_operations
+from covey.core.driver import Driver, Idle
 from covey.core.events import Dropped, Status, Ticket
+from covey.core.flight import Flight
 from covey.core.memory import Edits, StateStore
 from covey.core.messages import TRAINING, Task
 from covey.core.roster import Timing
@@ -23,25 +24,14 @@ from covey.errors import RunError
 from covey.simulation.agenda import AT_ONCE, Agenda, Entry, Kind
 from covey.simulation.engines.base import Engine, Order
 from covey.simulation.fleet import Fleet
-from covey.simulation.flight import Flight
 from covey.simulation.workshop import Assignment, Outcome, Trained, Training
-
-Record = dict[str, Any]
 
 _OPERATIONS_PER_MERGED_VALUE = 2
 
 
-@dataclass
-class _Totals:
-    bytes_up: int = 0
-    bytes_down: int = 0
-    # Over the accepted replies of this round.
-    examples: int = 0
-    loss: float = 0.0
-    correct: float = 0.0
+class Simulator(Driver):
+    clock = "simulated"
 
-
-class Simulator:
     def __init__(
         self,
         server: Server,
@@ -52,20 +42,15 @@ class Simulator:
         name: Callable[[int], str],
     ) -> None:
         self.server, self._engine, self._store = server, engine, store
-        self._fleet, self._server_gflops, self._name = fleet, server_gflops, name
+        self._fleet, self._server_gflops = fleet, server_gflops
         self.now = 0.0
-        self.totals = _Totals()
+        self.books = Books(server, name)
         self._agenda = Agenda([Entry(0.0, Kind.WAKE)])
-        self._flights: dict[int, Flight] = {}  # out, or accepted and waiting for a step
         self._blocks: dict[int, list[int]] = {}  # by first task
         self._orders: dict[int, Order] = {}
         self._edits: dict[int, Edits] = {}
 
-    def wait(self, idle: Callable[[], AbstractContextManager[None]] = nullcontext) -> float:
-        """Blocks until the next event is known, and gives its time.
-
-        `idle` is open while the engine is awaited, the only moments at which an interrupt leaves all whole.
-        """
+    def wait(self, idle: Idle = nullcontext) -> float:
         while True:
             entry = self._agenda.first()
             if entry.kind == Kind.WAKE:
@@ -86,32 +71,18 @@ class Simulator:
             self._agenda.add(entry._replace(time=arrival))
 
     def step(self) -> list[Record]:
-        """Handles the next event, and gives the log's new records."""
         self.now = self.wait()
         entry, records = self._agenda.pop(), []
         if entry.kind == Kind.WAKE:
             happened: list[events.Event] = [events.Woken(self._online)]
         elif entry.kind == Kind.DROPOUT:
-            self._flights[entry.task].cut(entry.time)
+            self.books.flights[entry.task].cut(entry.time)
             happened = [Dropped(entry.task, Status.LOST, "the client dropped out")]
         else:
             happened = self._arrive(entry.task)
         for event in happened:
             for action in self.server.handle(event, self.now):
                 records += self._act(action)
-        return records
-
-    def unfinished(self) -> list[Record]:
-        """Records for the tasks that no step has used yet, as they stand now. Changes nothing."""
-        records = []
-        for flight in map(replace, self._flights.values()):
-            out = flight.task in self.server.tickets
-            if out:
-                flight.cut(self.now)
-                flight.bytes_up, flight.metrics = 0, {}
-            else:
-                flight.waiting = self.now - flight.arrival
-            records.append(flight.record(self._name(flight.client), "unfinished" if out else Status.ACCEPTED))
         return records
 
     def _online(self, client: int) -> bool:
@@ -126,9 +97,9 @@ class Simulator:
             case events.Stepped():
                 return self._charge_step(action)
             case events.RoundEnded(number):
-                return [self._close_round(number)]
+                return [self.books.end_round(number, self.now)]
             case events.Notice(message):
-                return [{"event": "notice", "time": self.now, "message": message}]
+                return [notice(message, self.now)]
             case events.Wake(at):
                 self._agenda.add(Entry(AT_ONCE if at is None else at, Kind.WAKE))
             case events.Starved():
@@ -153,15 +124,14 @@ class Simulator:
                 pace.download(size),
                 compute,
             )
-            self._flights[ticket.task] = flight
-            self.totals.bytes_down += size
+            self.books.open(flight)
             share = self._fleet.fails_at(server.seed, ticket.client, ticket.turn)
             if share is None:
                 going[ticket.task] = task
             else:
                 self._agenda.add(Entry(self.now + share * (flight.arrival - self.now), Kind.DROPOUT, task.id))
         if going:
-            soonest = max(self._flights[task].arrival for task in going)
+            soonest = max(self.books.flights[task].arrival for task in going)
             entry = Entry(self.now if server.summable else soonest, Kind.BLOCK, min(going))
             self._blocks[entry.task] = list(going)
             self._agenda.add(entry)
@@ -194,14 +164,14 @@ class Simulator:
     def _resolve(self, trained: Trained) -> float:
         """The time at which the block's last reply arrives."""
         for task, outcome in trained.outcomes.items():
-            if outcome.reply is not None and not self._flights[task].bytes_up:
+            if outcome.reply is not None and not self.books.flights[task].bytes_up:
                 self._time(self.server.tickets[task], outcome)
-        return max(self._flights[task].arrival for task in trained.outcomes)
+        return max(self.books.flights[task].arrival for task in trained.outcomes)
 
     def _time(self, ticket: Ticket, outcome: Outcome) -> None:
         assert outcome.reply is not None
         flight, pace = (
-            self._flights[ticket.task],
+            self.books.flights[ticket.task],
             self._fleet.pace(self.server.seed, ticket.client, ticket.turn),
         )
         flight.compute = max(flight.compute, pace.compute(outcome.reply.operations))
@@ -227,76 +197,38 @@ class Simulator:
     def _timing(self, task: int) -> Timing:
         ticket = self.server.tickets[task]
         pace = self._fleet.pace(self.server.seed, ticket.client, ticket.turn)
-        return self._flights[task].timing(pace.download(0) + pace.upload(0))
+        return self.books.flights[task].timing(pace.download(0) + pace.upload(0))
 
     def _settle(self, settled: events.Settled) -> list[Record]:
-        ticket, totals = settled.ticket, self.totals
-        flight, edits = self._flights[ticket.task], self._edits.pop(ticket.task, {})
+        ticket, edits = settled.ticket, self._edits.pop(settled.ticket.task, {})
         if settled.status is Status.LATE:
-            flight.cut(self.now)
+            self.books.flights[ticket.task].cut(self.now)
             if self._blocks.pop(ticket.task, None):
                 self._engine.cancel(self._orders.pop(ticket.task))
-        totals.bytes_up += flight.bytes_up
-        if settled.status is not Status.ACCEPTED:
-            del self._flights[ticket.task]
-            return [flight.record(self._name(ticket.client), settled.status, reason=settled.reason)]
-        if edits:
+        if edits and settled.status is Status.ACCEPTED:
             self._store.commit(ticket.client, ticket.task, edits)
-        if ticket.stage == TRAINING:
-            flight.metrics["staleness"] = settled.staleness
-            totals.examples += ticket.examples
-            totals.loss += ticket.examples * flight.metrics["loss"]
-            totals.correct += ticket.examples * flight.metrics["accuracy"]
-        return []
+        return self.books.settle(settled)
 
     def _charge_step(self, step: events.Stepped) -> list[Record]:
-        operations = _OPERATIONS_PER_MERGED_VALUE * step.values
-        seconds, records = operations / (self._server_gflops * 1e9), []
-        for flight in map(self._flights.pop, step.tasks):
-            flight.waiting, flight.server = self.now - flight.arrival, seconds
-            records.append(flight.record(self._name(flight.client), Status.ACCEPTED))
+        began, seconds = self.now, _OPERATIONS_PER_MERGED_VALUE * step.values / (self._server_gflops * 1e9)
         self.now += seconds
-        return records + self.observations(step.observations)
-
-    def _close_round(self, number: int) -> Record:
-        totals = self.totals
-        self.totals = _Totals(totals.bytes_up, totals.bytes_down)
-        return {
-            "event": "round",
-            **self.position(),
-            "round": number,
-            "train_loss": totals.loss / totals.examples if totals.examples else math.nan,
-            "train_accuracy": totals.correct / totals.examples if totals.examples else math.nan,
-        }
-
-    def observations(self, observed: dict[str, dict[str, Any]]) -> list[Record]:
-        when = {"time": self.now, "step": self.server.version}
-        return [{"event": "observation", **when, "name": name, "values": v} for name, v in observed.items()]
-
-    def position(self) -> Record:
-        return {
-            "round": self.server.rounds,
-            "time": self.now,
-            "bytes_up": self.totals.bytes_up,
-            "bytes_down": self.totals.bytes_down,
-        }
+        return self.books.close(step, began, seconds)
 
     def snapshot(self) -> dict[str, Any]:
         """Replies in flight are left out: their tasks simply run again."""
         return {
             "server": self.server.snapshot(),
             "now": self.now,
-            "totals": vars(self.totals),
+            **self.books.snapshot(),
             "agenda": self._agenda.entries(),
-            "flights": [vars(flight) for flight in self._flights.values()],
             "blocks": list(self._blocks.values()),
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.server.restore(saved["server"])
-        self.now, self.totals = saved["now"], _Totals(**saved["totals"])
+        self.now = saved["now"]
         self._agenda = Agenda([Entry(*entry) for entry in saved["agenda"]])
-        self._flights = {flight["task"]: Flight(**flight) for flight in saved["flights"]}
+        self.books.restore(saved)
         self._blocks = {tasks[0]: tasks for tasks in saved["blocks"]}
         for entry in self._agenda.entries():
             if entry.kind == Kind.BLOCK and entry.task in self._blocks:

@@ -65,6 +65,14 @@ class Stage(Part, ABC):
     name: ClassVar[str]
     clients: ClassVar[int | None] = None  # how many answers it needs, if not one from each
 
+    def disclosure(self) -> str | None:
+        """What leaves a client besides a model's change, which a real site must agree to."""
+        return f"whatever the {self.name} stage sends"
+
+    def most_bytes(self, schema: Schema, examples: int) -> int:
+        """Of the arrays that a client with that many examples may send, beyond a few models' worth."""
+        return 0
+
     def check_model(self, schema: Schema) -> None:
         """Raises InputError if the stage cannot work with this model or data."""
 

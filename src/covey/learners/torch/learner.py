@@ -3,9 +3,11 @@
 from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from safetensors.torch import load_model
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
@@ -60,6 +62,17 @@ class TorchModel:
         with torch.device("meta"):
             module = self.source.build(hollow=True)
         return Runner(module, self.feeding, device)
+
+    def outputs(self, weights: Tensors, x: Array) -> Array:
+        with seeded(0), torch.no_grad():
+            runner = Runner(self.build().eval(), Feeding(self.feeding.input_dtype), torch.device("cpu"))
+            runner.load(weights)
+            return to_array(runner.forward(x).double())
+
+    def load(self, path: Path) -> nn.Module:
+        module = self.build()
+        load_model(module, path)
+        return module.eval()
 
     def flow(self) -> Callable[[Tensors], Tensors]:
         return synaptic_flow(self.build(), self.blank.shape[1:])

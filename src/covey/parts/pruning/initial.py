@@ -54,6 +54,9 @@ class InitialPruning(Stage):
         if not isinstance(plan.view, Mask):
             raise Incompatible(self, plan.view, "There is no mask to start. Use a mask as the view.")
 
+    def disclosure(self) -> None:
+        return None  # weights and their mask
+
     def brief(self, schema: Schema, model: Tensors, view: Tensors, aids: Aids) -> Tensors:
         masks = {key: form for key, form in view.items() if key.startswith(MASK)}
         return (

@@ -1,4 +1,4 @@
-"""One task's course on the virtual clock, which ends as its line in the event log."""
+"""One task's course in time, which ends as its line in the event log."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,7 +34,7 @@ class Flight:
         return Timing(self.compute, max(self.download + self.upload - latency, 0), latency)
 
     def note(self, reply: Reply) -> None:
-        self.metrics = {"steps": reply.steps, "loss": reply.loss, "accuracy": reply.accuracy}
+        self.metrics = {name: getattr(reply, name) for name in ("steps", "operations", "loss", "accuracy")}
         for name, series in from_plain(reply.fields, messages.BATCHES).items():
             self.metrics[f"batch_{name}"] = series.tolist()
 

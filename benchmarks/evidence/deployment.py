@@ -1,0 +1,191 @@
+"""Real processes against the simulation: the same model, the same bytes, random kills, and a fitted fleet."""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+import trials
+from rigs import Rig, until, write_shards
+from safetensors.numpy import load_file
+
+import covey
+from covey.network.invitation import Invitation
+
+BASE = {"model": "mlp", "local_steps": 10}
+PLANS = {
+    "fedavg": {},
+    "scaffold": {"per_round": 2},
+    "prunefl": {"prune_every": 5, "fleet": "raspberry-pi"},
+    "comfetch": {},
+}
+LINKS = ("4mbit", "10mbit", "30mbit")
+
+
+def simulate(folder: Path, data: Path, **settings: object) -> covey.Result:
+    return covey.run(data=data, out=folder / "simulated", engine="inline", progress=False, **settings)
+
+
+def largest_difference(first: Path, second: Path) -> float:
+    one, other = (load_file(folder / "model.safetensors") for folder in (first, second))
+    return max(float(np.abs(one[name] - other[name]).max()) for name in one)
+
+
+class Meter:
+    """A relay that counts every byte of TCP's payload, TLS included."""
+
+    def __init__(self, server: str) -> None:
+        self._listener, self._port, self.counts = (
+            socket.create_server(("127.0.0.1", 0)),
+            int(server.split(":")[1]),
+            [],
+        )
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self) -> None:
+        while True:
+            site, server = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
+            for ends in ((site, server), (server, site)):
+                threading.Thread(target=self._carry, args=ends, daemon=True).start()
+
+    def _carry(self, source: socket.socket, sink: socket.socket) -> None:
+        with suppress(OSError):
+            while data := source.recv(1 << 20):
+                self.counts.append(len(data))
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+
+def agreement(root: Path, data: Path, names: list[str]) -> None:
+    rows = []
+    for algorithm, more in PLANS.items():
+        settings = BASE | more | {"algorithm": algorithm, "rounds": 20}
+        with Rig(root / algorithm) as rig:
+            server = rig.serve(data=data, clients=len(names), **settings)
+            meter = Meter(Invitation.read(rig.invitation(names[0])).address)
+            rig.finish(server, *[rig.join(name, data, "--address", meter.address) for name in names])
+        simulated = simulate(rig.folder, data, **settings)
+        counted = simulated.summary["bytes_up"] + simulated.summary["bytes_down"]
+        carried = sum(meter.counts) - len(names) * (rig.run / "model.safetensors").stat().st_size
+        gap = largest_difference(rig.run, simulated.path)
+        rows.append([f"`{algorithm}`", f"{gap:.1g}", f"{counted / 1e6:.2f}", f"{carried / counted - 1:+.2%}"])
+    trials.print_table(["Algorithm", "Largest difference in a weight", "Simulated MB", "On the wire"], rows)
+
+
+def kills(root: Path, data: Path, names: list[str]) -> None:
+    settings = BASE | {
+        "algorithm": "scaffold",
+        "uplink": "topk:0.1+8bit",
+        "downlink": "topk:0.2+8bit",
+        "rounds": 200,
+        "eval_every": 50,
+    }
+    rng, victims = random.Random(0), []
+    with Rig(root / "kills") as rig:
+        running = {"server": rig.serve(data=data, clients=len(names), grace_seconds=600, **settings)}
+        running |= {name: rig.join(name, data) for name in names}
+        while len(victims) < 50:
+            # Most kills come in mid-training, and the others while the last victim is still starting.
+            if rng.random() < 0.8:
+                done = len(rig.events("round"))
+                until(lambda done=done: len(rig.events("round")) > done)
+            time.sleep(rng.uniform(0, 0.15))
+            victim = rng.choice(["server", "server", *names])
+            assert running[victim].poll() is None, "the run ended too soon"
+            running[victim].kill()
+            running[victim].wait()
+            victims.append(victim)
+            running[victim] = (
+                rig.start("-m", "covey", "resume", rig.run) if victim == "server" else rig.join(victim, data)
+            )
+        rig.finish(*running.values())
+    tasks, gap = rig.events("task"), largest_difference(rig.run, simulate(rig.folder, data, **settings).path)
+    accepted = {task["task"] for task in tasks if task["status"] == "accepted"}
+    print(f"{len(victims)} kills, {victims.count('server')} of them of the server.")
+    print(
+        f"{len(tasks)} tasks were logged and {len(accepted)} distinct ones accepted, of {200 * len(names)}."
+    )
+    print(f"The largest difference from the simulation's weights is {gap:.1g}.")
+
+
+def limited(root: Path, data: Path, names: list[str]) -> None:
+    """Needs root, for network namespaces."""
+    spaces = [f"covey{os.getpid()}s{number}" for number in range(len(names) + 1)]
+
+    def inside(space: str, command: str) -> None:
+        subprocess.run(["ip", "netns", "exec", space, *command.split()], check=True)
+
+    def real(name: str, settings: dict) -> Rig:
+        with Rig(root / name) as rig:
+            enter = [("ip", "netns", "exec", space) for space in spaces]
+            server = rig.serve(
+                enter[0],
+                listen="0.0.0.0:7461",
+                address="10.78.0.1:7461",
+                data=data,
+                clients=len(names),
+                **settings,
+            )
+            sites = [
+                rig.join(n, data, "--address", f"10.78.{i}.1:7461", prefix=enter[i + 1])
+                for i, n in enumerate(names)
+            ]
+            rig.finish(server, *sites)
+        return rig
+
+    with ExitStack() as stack:
+        for space in spaces:
+            subprocess.run(["ip", "netns", "add", space], check=True)
+            stack.callback(subprocess.run, ["ip", "netns", "del", space])
+        for number, (space, rate) in enumerate(zip(spaces[1:], LINKS, strict=True)):
+            inside(spaces[0], f"ip link add to{number} type veth peer name up0 netns {space}")
+            for host, (place, device) in enumerate(((spaces[0], f"to{number}"), (space, "up0")), 1):
+                inside(place, f"ip address add 10.78.{number}.{host}/24 dev {device}")
+                inside(place, f"ip link set {device} up")
+                inside(place, f"tc qdisc add dev {device} root tbf rate {rate} burst 8k latency 400ms")
+        covey.report(real("fitted", BASE | {"rounds": 6}).run, fleet_out=root / "fleet.csv")
+        rows = []
+        for plan in (
+            {"algorithm": "scaffold", "uplink": "8bit", "local_steps": 40, "rounds": 6},
+            {"algorithm": "asyncdrop", "width": 0.5, "rounds": 30},
+        ):
+            settings = BASE | plan | {"eval_every": plan["rounds"]}
+            rig = real(plan["algorithm"], settings)
+            took = rig.events("round")[-1]["time"]
+            predicted = simulate(rig.folder, data, fleet=root / "fleet.csv", **settings).summary[
+                "simulated_seconds"
+            ]
+            replies = [
+                sum(t["name"] == name and t["status"] == "accepted" for t in rig.events("task"))
+                for name in names
+            ]
+            accuracy = json.loads((rig.run / "summary.json").read_text())["accuracy"]
+            figures = [
+                f"{predicted:.1f}",
+                f"{took:.1f}",
+                f"{predicted / took - 1:+.1%}",
+                ", ".join(map(str, replies)),
+                f"{accuracy:.1%}",
+            ]
+            rows.append([f"`{trials.spelled(plan)}`", *figures])
+    trials.print_table(["Plan", "Predicted, s", "Real, s", "Error", "Replies by site", "Accuracy"], rows)
+
+
+if __name__ == "__main__":
+    topics = {topic.__name__: topic for topic in (agreement, kills, limited)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("topic", choices=topics)
+    topic = topics[parser.parse_args().topic]
+    scratch = Path(tempfile.mkdtemp(prefix="covey-"))
+    topic(scratch, scratch / "data", write_shards(scratch / "data", len(LINKS)))
+    shutil.rmtree(scratch)  # after a failure it stays, with the processes' output

@@ -1,0 +1,79 @@
+"""Real federations on this machine, for the benchmarks of deployment."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import covey
+from covey.data import federate, load
+from covey.network.registry import Registry
+from covey.runs.log import read_events
+
+ENVIRONMENT = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+ENVIRONMENT |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def until(condition: Callable[[], object]) -> None:
+    while not condition():
+        time.sleep(0.01)
+
+
+def write_shards(folder: Path, sites: int) -> list[str]:
+    """The bundled sample at Dirichlet 0.5, as one folder for each site."""
+    data = federate(load("sample"), clients=sites, partition="dirichlet:0.5", seed=0)
+    for name, examples in {f"{data.name(n)}/train": data.train(n) for n in range(sites)}.items() | {
+        ("test", data.test)
+    }:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        np.savez(folder / name, **dict(zip("xy", examples.take(), strict=True)))
+    return [data.name(n) for n in range(sites)]
+
+
+class Rig:
+    """One run's processes, which end with it."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        self.folder, self.run, self._processes = folder, folder / "server", []
+
+    def __enter__(self) -> "Rig":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.kill()
+            process.wait()
+
+    def start(self, *arguments: object, prefix: tuple[str, ...] = ()) -> subprocess.Popen:
+        with open(self.folder / "output.log", "a") as log:
+            line = [*prefix, sys.executable, *map(str, arguments)]
+            self._processes.append(subprocess.Popen(line, stdout=log, stderr=log, env=ENVIRONMENT))
+        return self._processes[-1]
+
+    def serve(self, prefix: tuple[str, ...] = (), **settings: object) -> subprocess.Popen:
+        flags = [f"--set={name}={value}" for name, value in ({"listen": "127.0.0.1:0"} | settings).items()]
+        server = self.start("-m", "covey", "serve", "--out", self.run, *flags, prefix=prefix)
+        until(lambda: server.poll() is not None or Registry(self.run / "network").office())
+        return server
+
+    def invitation(self, name: str) -> Path:
+        if not (path := self.folder / f"{name}.toml").exists():
+            covey.invite(self.run, name, path)
+        return path
+
+    def join(self, name: str, data: Path, *flags: object, prefix: tuple[str, ...] = ()) -> subprocess.Popen:
+        places = ("--data", data / name, "--out", self.folder / name)
+        return self.start("-m", "covey", "join", self.invitation(name), *places, *flags, prefix=prefix)
+
+    def events(self, kind: str) -> list[dict]:
+        log = self.run / "events.jsonl"
+        return [event for event in read_events(log) if event["event"] == kind] if log.exists() else []
+
+    def finish(self, *processes: subprocess.Popen) -> None:
+        if any(process.wait() for process in processes):
+            raise RuntimeError(f"A process failed: see {self.folder / 'output.log'}")

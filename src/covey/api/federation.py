@@ -1,0 +1,117 @@
+"""`serve`, `invite` and `join`, which the commands call too."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from covey.algorithms import Recipe
+from covey.api import PathLike, opened
+from covey.api.joining import Premises, SiteResult
+from covey.api.request import gather
+from covey.api.result import Result
+from covey.api.server_data import NO_DATA
+from covey.api.serving import DEFAULT_LISTEN, launch_server
+from covey.core.plan import Plan
+from covey.errors import require
+from covey.network.invitation import Invitation
+from covey.network.protocol import split_address
+from covey.network.registry import Invited, Registry
+from covey.network.site import Site
+from covey.network.site_folder import SiteFolder
+from covey.runs.configuration import anchored, respelled
+from covey.runs.folder import RunFolder
+from covey.runs.log import finite
+from covey.runs.recipes import named_recipe
+from covey.text import printable
+
+
+def serve(source: PathLike | None = None, /, *, progress: bool = True, **settings: Any) -> Result:
+    """Runs a real server, with the settings of `run`, until training ends. It waits for `clients` sites.
+
+    `data`, or `test` as an `(x, y)` pair, is optional and serves for evaluation only.
+    """
+    base, given, folder = opened(source, respelled(settings))
+    base = {"listen": DEFAULT_LISTEN, "data": NO_DATA} | base
+    return launch_server(gather(base, given), folder, resuming=False, progress=progress)
+
+
+def invite(run: PathLike, name: str, out: PathLike, *, address: str | None = None) -> None:
+    """Writes one site's credential to the new file `out`. `address` is HOST:PORT as the site reaches it."""
+    _registry(run).invite(name, Path(out).expanduser(), address)
+
+
+def revoke(run: PathLike, name: str) -> None:
+    """A running server disconnects the site within a second."""
+    _registry(run).revoke(name)
+
+
+def invitations(run: PathLike) -> list[Invited]:
+    """Each with its `name`, when it was `issued`, and whether it is `revoked`."""
+    return _registry(run).listing()
+
+
+def join(
+    invitation: PathLike,
+    /,
+    *,
+    data: Any,
+    test: Any = None,
+    label: str | None = None,
+    model: Any = None,
+    algorithm: str | Recipe | Plan | None = None,
+    out: PathLike | None = None,
+    share: Collection[str] = (),
+    samples: PathLike | None = None,
+    device: str = "cpu",
+    address: str | None = None,
+    memory_mb: float | None = None,
+    patience: float | None = None,
+    progress: bool = True,
+) -> SiteResult:
+    """Trains as one site until the run ends, and keeps its state and the final model in `out`.
+
+    `data` is a path or an `(x, y)` pair, and `test` the site's held-out pair. `model` and `algorithm` are
+    needed if the server's are not built in. `share` names what the site agrees to send besides updates and
+    metrics. It gives up after `patience` seconds without a server, or never.
+    """
+    credential = Invitation.read(Path(invitation).expanduser())
+    address = address or credential.address
+    split_address(address, "--address")
+    require(memory_mb is None or 0 < memory_mb < 1e12, f"memory_mb must be above 0, not {memory_mb}.")
+    require(patience is None or patience >= 0, f"patience must be 0 seconds or more, not {patience}.")
+    given = {"model": model, "algorithm": algorithm}
+    own = given | anchored({key: value for key, value in given.items() if isinstance(value, str)}, Path.cwd())
+    recipe = named_recipe(own["algorithm"]) if isinstance(algorithm, str) else algorithm
+    folder = SiteFolder(Path(out or Path("sites", credential.name)).expanduser().absolute(), credential)
+
+    def say(line: str) -> None:
+        if progress:
+            print(printable(line), flush=True)
+
+    consent = [
+        word.strip().lower()
+        for words in ([share] if isinstance(share, str) else share)
+        for word in words.split(",")
+    ]
+    premises = Premises(
+        folder,
+        data,
+        test,
+        label,
+        own["model"],
+        recipe,
+        os.fspath(samples) if samples else None,
+        consent,
+        device,
+        memory_mb,
+        say,
+    )
+    premises.check_data()
+    with folder.claimed():
+        score = Site(credential, address, premises, say, patience).run()
+    return SiteResult(folder.path, finite(score.accuracy), finite(score.loss), premises.final_model)
+
+
+def _registry(run: PathLike) -> Registry:
+    return Registry(RunFolder.existing(Path(run)).network)

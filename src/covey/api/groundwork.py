@@ -1,0 +1,117 @@
+"""What a simulation and a real server both do before their first round."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from covey.api.experiment import Experiment
+from covey.core.aids import Aids
+from covey.core.batches import prepare
+from covey.core.examples import Array
+from covey.core.schema import Role, Schema, Tensors
+from covey.core.server import Server
+from covey.errors import require
+from covey.runs.configuration import to_toml
+from covey.runs.files import write_atomically
+from covey.runs.folder import RunFolder, secret_of
+from covey.runs.identity import Identity, described, original_weights, outline
+from covey.runs.settings import Settings
+from covey.runs.trees import load_tree, save_tree
+from covey.simulation.costs import typical_costs
+from covey.simulation.fleet import Fleet
+
+if TYPE_CHECKING:
+    from covey.learners.torch.learner import TorchModel
+
+
+@dataclass(frozen=True)
+class Groundwork:
+    experiment: Experiment
+    model: "TorchModel"
+    schema: Schema
+    identity: Identity
+
+    @property
+    def frozen(self) -> Tensors:
+        return {name: self.identity.weights[name] for name in self.schema.names(Role.FROZEN)}
+
+    def server(
+        self, sizes: Array, fleet: Fleet, memory: Array, block_size: int, folder: RunFolder | None
+    ) -> Server:
+        plan, seed = self.experiment.plan, self.experiment.settings.seed
+        flow = self.model.flow if self.model.feeding.input_dtype.is_floating_point else None
+        aids = Aids(typical_costs(plan, self.schema, fleet, sizes), flow)
+        secret = secret_of(folder) if plan.privacy else None
+        return Server(plan, self.schema, self.identity.weights, sizes, seed, block_size, memory, aids, secret)
+
+    def notices(self, memory: Array) -> list[str]:
+        plan = self.experiment.plan
+        return [
+            *self.experiment.data.notices,
+            *self.model.notices,
+            *plan.view.notices(self.schema, plan.local, memory),
+        ]
+
+    def write(self, folder: RunFolder, server: Server | None) -> None:
+        write_config(folder, self.experiment.settings)
+        if server and server.plan.privacy:
+            write_atomically(folder.key, server.secret.key, secret=True)
+        if not folder.start.exists():
+            save_tree(folder.start, vars(self.identity))
+
+
+def lay_groundwork(experiment: Experiment, resumed: RunFolder | None) -> Groundwork:
+    # Imported only now, so that mistakes are reported at once and the workers import it meanwhile.
+    from covey.learners.torch.source import ModelSource
+    from covey.learners.torch.survey import check_devices, probe, survey
+
+    settings, data, plan = experiment.settings, experiment.data, experiment.plan
+    check_devices(settings.device)
+    batch, view = experiment.trial_batch(), plan.view
+    fresh = bool(settings.mask_from) and settings.restart == "fresh"
+    source = ModelSource(experiment.model, data.input_shape, data.outputs, settings.seed + fresh)
+    model, weights = survey(
+        source, batch, plan.local, view.cuts_channels, view.replaces_kernels, view.shrinks
+    )
+    schema, trial = plan.schema_for(model.schema), prepare(batch[0], plan.local)
+    if settings.mask_from and not fresh:
+        weights = original_weights(RunFolder.existing(Path(settings.mask_from)), schema)
+    prints = data.fingerprint(), experiment.fleet.fingerprint()
+    if resumed and (resumed.start.exists() or resumed.checkpoint.exists()):
+        identity = Identity(**load_tree(resumed.start))
+        identity.require_same_inputs(settings, *prints, plan, schema)
+        identity.require_same_outputs(probe(model, identity.weights, trial), schema)
+    else:
+        outputs = probe(model, weights, trial)
+        identity = Identity(settings.flat(), *prints, outline(plan), described(schema), weights, outputs)
+    return Groundwork(experiment, model, schema, identity)
+
+
+def reserve(stack: ExitStack, folder: RunFolder | None, resuming: bool) -> None:
+    """Fails early if the folder is taken."""
+    if folder and resuming:
+        stack.enter_context(folder.locked())
+    elif folder:
+        folder.require_unused()
+
+
+def occupy(stack: ExitStack, folder: RunFolder | None, resuming: bool, algorithm: str) -> RunFolder:
+    folder = folder or RunFolder.unnamed(algorithm if re.fullmatch(r"[\w+-]+", algorithm) else "run")
+    if not resuming:
+        folder.create()
+        stack.enter_context(folder.locked())
+        folder.require_unused()
+    return folder
+
+
+def write_config(folder: RunFolder, settings: Settings) -> None:
+    write_atomically(folder.config, to_toml(settings).encode())
+
+
+def last_checkpoint(folder: RunFolder | None, settings: Settings) -> dict[str, Any]:
+    saved: dict[str, Any] = load_tree(folder.checkpoint) if folder and folder.checkpoint.exists() else {}
+    done = saved["driver"]["server"]["rounds"] if saved else 0
+    require(done <= (settings.rounds or done), f"The run has already done {done} rounds. Raise --rounds.")
+    return saved

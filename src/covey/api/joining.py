@@ -1,0 +1,162 @@
+"""Puts a site together: its data, its own code, and its consent."""
+
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from covey.algorithms import Recipe
+from covey.api.experiment import model_of
+from covey.core.plan import Plan
+from covey.data import Dataset, from_arrays, load
+from covey.errors import InputError, require
+from covey.network import site_data
+from covey.network.agreement import CLASS_NAMES, READY_MADE, accept, disclosure
+from covey.network.description import require_same_model, schema_of
+from covey.network.protocol import Description, Profile, Terms
+from covey.network.site_folder import SiteFolder
+from covey.network.workbench import Workbench
+from covey.runs.settings import ELSEWHERE, Settings
+
+
+@dataclass(frozen=True)
+class SiteResult:
+    """`accuracy` and `loss` are the final model's on the site's held-out data, or None without any."""
+
+    path: Path
+    accuracy: float | None
+    loss: float | None
+    _load: Callable[[], Any] = field(repr=False)
+
+    @cached_property
+    def model(self) -> Any:
+        """A new module with the final weights."""
+        return self._load()
+
+
+@dataclass
+class Premises:
+    """All that the site's owner has given."""
+
+    folder: SiteFolder
+    data: Any
+    test: Any
+    label: str | None
+    model: Any
+    algorithm: Recipe | Plan | None
+    samples: str | None
+    share: Collection[str]
+    device: str
+    memory_mb: float | None
+    say: Callable[[str], None]
+    _dataset: tuple[bool, Dataset] | None = None
+    _shown: set[str] | None = None
+    _bench: tuple[Description, Workbench] | None = None
+
+    def dataset(self, regression: bool) -> Dataset:
+        if self._dataset is None or self._dataset[0] != regression:
+            if isinstance(self.data, str | os.PathLike):
+                require(
+                    self.test is None, "`test` goes with arrays. Put a test file beside the training file."
+                )
+                dataset = load(os.fspath(self.data), label=self.label, regression=regression)
+            else:
+                dataset = from_arrays(self.data, self.test, regression=regression)
+            require(not dataset.natural, "The data holds several clients'. Give one site's folder or arrays.")
+            self._dataset = regression, dataset
+        return self._dataset[1]
+
+    def check_data(self) -> None:
+        """Before any wait for a server, which alone knows whether whole numbers are quantities."""
+        try:
+            self.dataset(regression=False)
+        except InputError as error:
+            try:
+                self.dataset(regression=True)
+            except InputError:
+                raise error from None
+
+    def profile(self, terms: Terms) -> Profile:
+        settings, _ = self._agreed(terms)
+        dataset = self.dataset(settings.regression)
+        problem = site_data.problem_of(dataset)
+        if terms.knows_classes and problem.classes:
+            problem = problem.model_copy(update={"classes": site_data.numbered(problem.outputs)})
+        return Profile(
+            instance=self.folder.instance,
+            examples=len(site_data.split(dataset, settings.holdout, settings.seed)[0]),
+            problem=problem if terms.asks_problem else None,
+            framework="torch",
+            device=self.device,
+            memory_mb=self.memory_mb,
+        )
+
+    def workbench(self, description: Description) -> Workbench:
+        if self._bench is None or self._bench[0].encoded() != description.encoded():
+            self._bench = description, self._prepared(description)
+        return self._bench[1]
+
+    def final_model(self) -> Any:
+        assert self._bench is not None
+        return self._bench[1].model.load(self.folder.run.model)
+
+    def _agreed(self, terms: Terms) -> tuple[Settings, Plan]:
+        settings, plan = accept(terms, self.algorithm)
+        require(
+            settings.model != ELSEWHERE or self.model is not None,
+            "The server trains a model of its own, and cannot send code. Get it from the operator, and "
+            "name it with --model file.py:factory.",
+        )
+        naming = not terms.knows_classes and site_data.has_named_classes(self.dataset(settings.regression))
+        usual, special = disclosure(plan, naming)
+        if self._shown is None or not {*usual, *special.values()} <= self._shown:
+            self._shown = {*usual, *special.values()}
+            for line in (
+                f"Under {settings.algorithm}, this site will send:",
+                *(f"  - {what}" for what in (*usual, *special.values())),
+            ):
+                self.say(line)
+        for name, what in special.items():
+            other = " Or ask the operator to set classes." if name == CLASS_NAMES else ""
+            require(
+                name in self.share,
+                f"Nothing was sent. The plan needs {what}. To agree, add --share {name}.{other}",
+            )
+        return settings, plan
+
+    def _prepared(self, description: Description) -> Workbench:
+        from covey.learners.torch.source import ModelSource
+        from covey.learners.torch.survey import check_devices, survey
+
+        (settings, plan), problem = self._agreed(description.terms), description.problem
+        require(
+            self.samples or settings.synthetic != READY_MADE,
+            "The plan shares ready-made samples. Give --samples PATH.",
+        )
+        samples = load(self.samples, label=self.label) if self.samples else None
+        data = site_data.client_data(
+            self.dataset(settings.regression), samples, problem, settings.holdout, settings.seed
+        )
+        own = self.model
+        if isinstance(own, str):
+            own = model_of(_naming(settings, own), None, problem.input_shape, problem.outputs)[1]
+        elif own is None:
+            own = model_of(settings, None, problem.input_shape, problem.outputs)[1]
+        check_devices((self.device,))
+        source, view = ModelSource(own, problem.input_shape, problem.outputs, settings.seed), plan.view
+        batch = data.train.take(np.arange(4) % len(data.train))
+        model = survey(source, batch, plan.local, view.cuts_channels, view.replaces_kernels, view.shrinks)[0]
+        require_same_model(model, description)
+        schema = plan.schema_for(schema_of(description))
+        return Workbench(plan, schema, model, self.device, data, self.folder, settings.eval_batch_size)
+
+
+def _naming(settings: Settings, model: str) -> Settings:
+    # The server's norm and stem describe its built-in model, and are no settings of the site's own code.
+    return settings.model_copy(
+        update={"model": model} | ({"norm": None, "stem": None} if ":" in model else {})
+    )

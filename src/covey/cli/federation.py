@@ -1,0 +1,113 @@
+"""The commands of a real federation."""
+
+from typing import Annotated, Any
+
+import typer
+
+import covey
+from covey.cli import flags
+from covey.cli.output import conclude, reported
+from covey.errors import require
+
+
+def serve(
+    source: Annotated[
+        str | None, typer.Argument(metavar="[FILE.toml|PRESET]", help="Settings to start from.")
+    ] = None,
+    algorithm: flags.Algorithm = None,
+    data: flags.Data = None,
+    label: flags.Label = None,
+    model: flags.Model = None,
+    clients: flags.Clients = None,
+    per_round: flags.PerRound = None,
+    partition: flags.Partition = None,
+    rounds: flags.Rounds = None,
+    local_epochs: flags.LocalEpochs = None,
+    local_steps: flags.LocalSteps = None,
+    batch_size: flags.BatchSize = None,
+    lr: flags.Lr = None,
+    momentum: flags.Momentum = None,
+    fleet: flags.Fleet = None,
+    engine: flags.Engine = None,
+    workers: flags.Workers = None,
+    device: flags.Device = None,
+    eval_every: flags.EvalEvery = None,
+    seed: flags.Seed = None,
+    listen: flags.Listen = None,
+    out: flags.Out = None,
+    assignments: flags.Set = None,
+) -> None:
+    """Run a real server, which waits for --clients sites. --data is optional, and only for evaluation."""
+    named = {name: value for name, value in locals().items() if name not in ("source", "assignments")}
+    with reported():
+        conclude(covey.serve(source, **flags.given_settings(named, assignments)))
+
+
+def invite(
+    folder: Annotated[str, typer.Argument(metavar="RUN", help="The server's folder.")],
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="The site's name.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="A new file; NAME.toml by default.")] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The server, as the site reaches it.")
+    ] = None,
+    list_: Annotated[bool, typer.Option("--list", help="List the invitations.")] = False,
+    revoke: Annotated[str | None, typer.Option(metavar="NAME", help="Withdraw a site's invitation.")] = None,
+) -> None:
+    """Write one site's credential, or list or revoke them. The server may be running."""
+    with reported():
+        require(sum(map(bool, (name, list_, revoke))) == 1, "Give a site's NAME, --list, or --revoke NAME.")
+        if name:
+            out = out or f"{name}.toml"
+            covey.invite(folder, name, out, address=address)
+            print(f"Send {out} to {name} by a private route. There: covey join {out} --data PATH")
+        elif revoke:
+            covey.revoke(folder, revoke)
+            print(f"Revoked {revoke}.")
+        else:
+            lines = [
+                f"{i.issued} UTC  {'revoked' if i.revoked else 'valid  '}  {i.name}"
+                for i in covey.invitations(folder)
+            ]
+            print("\n".join(lines) or "Nobody is invited yet.")
+
+
+def _option(name: str, metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description, envvar=f"COVEY_JOIN_{name}", show_default=False)
+
+
+def join(
+    invitation: Annotated[
+        str, typer.Argument(metavar="FILE", envvar="COVEY_JOIN_INVITATION", help="From `covey invite`.")
+    ],
+    data: Annotated[str, _option("DATA", "PATH", "This site's data, with any test set beside it.")],
+    label: Annotated[str | None, _option("LABEL", "NAME", "The array or column to predict.")] = None,
+    model: Annotated[
+        str | None, _option("MODEL", "NAME", "file.py:factory, if the server's is not built in.")
+    ] = None,
+    algorithm: Annotated[str | None, _option("ALGORITHM", "NAME", "The same for the algorithm.")] = None,
+    out: Annotated[
+        str | None, _option("OUT", "FOLDER", "For state and the final model; sites/NAME by default.")
+    ] = None,
+    share: Annotated[
+        list[str] | None, _option("SHARE", "WHAT", "Agree to send this too, such as synthetic.")
+    ] = None,
+    samples: Annotated[str | None, _option("SAMPLES", "PATH", "Ready-made synthetic samples.")] = None,
+    device: Annotated[str, _option("DEVICE", "DEVICE", "Where to train; cpu by default.")] = "cpu",
+    address: Annotated[str | None, _option("ADDRESS", "HOST:PORT", "In place of the invitation's.")] = None,
+    memory_mb: Annotated[
+        float | None, _option("MEMORY_MB", "MB", "This site's budget, for width=auto.")
+    ] = None,
+    patience: Annotated[
+        float | None, _option("PATIENCE", "SECONDS", "Give up after this long without a server.")
+    ] = None,
+) -> None:
+    """Train as one site of a real federation. Run it again to continue after a stop."""
+    options = {name: value for name, value in locals().items() if name != "invitation" and value is not None}
+    with reported("Stopped. Run the same command to continue."):
+        result = covey.join(invitation, **options)
+        score = (
+            ""
+            if result.accuracy is None
+            else f" Its accuracy on this site's held-out data is {result.accuracy:.2%}."
+        )
+        print(f"Done. The final model is {result.path / 'model.safetensors'}.{score}")

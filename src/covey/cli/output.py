@@ -1,0 +1,48 @@
+"""What the commands print at their end."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+import covey
+from covey.errors import CoveyError, InputError
+from covey.text import printable
+
+
+def conclude(result: "covey.Result") -> None:
+    from covey.reports import format_bytes, format_seconds
+
+    summary = result.summary
+    if result.accuracy is not None:
+        score = f"accuracy {result.accuracy:.2%} (best {summary['best_accuracy']:.2%})"
+    elif (result.path / "network").is_dir() and summary["loss"] is None:
+        score = "nothing to evaluate on"
+    else:
+        score = "a loss that is not finite" if summary["loss"] is None else f"loss {summary['loss']:.4g}"
+    print(f"Done after {summary['rounds']:,} rounds with {score}.")
+    simulated, wall = (format_seconds(summary[f"{clock}_seconds"]) for clock in ("simulated", "wall"))
+    real = (result.path / "network").is_dir()
+    print(f"  time    {simulated}" if real else f"  time    {simulated} simulated, {wall} wall")
+    print(f"  sent    {format_bytes(summary['bytes_down'])} down, {format_bytes(summary['bytes_up'])} up")
+    if "epsilon" in summary:
+        print(f"  privacy epsilon {summary['epsilon']:.3g} at delta {summary['delta']:g}, for each client")
+    for score, sets in summary.get("conformal", {}).items():
+        if isinstance(sets, dict):
+            print(
+                f"  sets    {score}: {sets['coverage']:.1%} covered, {sets['mean_set_size']:.2f} classes each"
+            )
+    print(f"  model   {result.path / 'model.safetensors'}\n  report  {result.path / 'report.html'}")
+
+
+@contextmanager
+def reported(stopped: str = "Stopped before training began.") -> Iterator[None]:
+    try:
+        yield
+    except CoveyError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt as interrupt:
+        print(*getattr(interrupt, "__notes__", [stopped]), file=sys.stderr)
+        raise typer.Exit(130) from None

@@ -1,0 +1,1 @@
+"""Real federations: a server and its sites over gRPC, with mutual TLS."""

@@ -1,0 +1,372 @@
+"""Drives the server with real sites.
+
+All that happens becomes an entry. The core handles it, the journal makes it durable, and only then does a
+site hear of it. After a crash, the same `step` replays the journal's entries.
+"""
+
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from covey.core import downloads, events, wire
+from covey.core.books import Books, Record, notice
+from covey.core.driver import Driver, Idle
+from covey.core.events import Dropped, Status, Ticket
+from covey.core.flight import Flight
+from covey.core.learner import Score
+from covey.core.messages import TRAINING, InvalidMessage, Reply
+from covey.core.schema import Tensors
+from covey.core.server import Server
+from covey.data.naming import listed
+from covey.errors import RunError
+from covey.network import limits, timing
+from covey.network.farewell import hand_out
+from covey.network.journal import Entry, Journal
+from covey.network.members import Attendance, Member
+from covey.network.seats import Arrived, Delivered, Failed, Left, News, Offer, Seats
+from covey.runs.settings import Settings
+from covey.runs.store import ClientStore
+
+_TICK_SECONDS = 0.1
+_RESTART_GRACE = 60.0  # sites back off while the server is away
+_SPOOL_BYTES = 1 << 30  # beyond which a checkpoint clears the journal
+
+
+class Halted(RunError):
+    """The run cannot go on as it is, so its sites should not wait for it."""
+
+
+class Coordinator(Driver):
+    clock = "wall"
+
+    def __init__(
+        self,
+        server: Server,
+        members: list[Member],
+        seats: Seats,
+        journal: Journal,
+        store: ClientStore,
+        replay: list[Entry],
+        settings: Settings,
+        say: Callable[[str], None],
+    ) -> None:
+        """`store` keeps what each site holds, under `downlink_changes`."""
+        self.server, self._members, self._seats, self._journal = server, members, seats, journal
+        self._store, self._settings, self._say = store, settings, say
+        self.books, self.now = Books(server, lambda client: self._members[client].name), 0.0
+        self._replay = deque(replay)
+        self._entry: Entry | None = None
+        self._offers: dict[int, Offer] = {}
+        self._scores: dict[int, Score] = {}
+        self._attendance = Attendance()
+        self._origin: float | None = None  # of the run's time on this process's clock, once it is live
+        self._waking, self._starved, self._ticked = True, False, 0.0
+        self._delivered: Delivered | None = None
+
+    def wait(self, idle: Idle = nullcontext) -> float:
+        """Returns at every tick too, with nothing for `step` to do, so that the run's limits are checked."""
+        if self._replay:
+            return float(self._replay[0]["now"])
+        self._go_live()
+        self._entry = self._entry or self._due() or self._await_news(idle)
+        return float(self._entry["now"]) if self._entry else self._time()
+
+    def step(self) -> list[Record]:
+        live = not self._replay
+        entry, self._entry = self._entry if live else self._replay.popleft(), None
+        if entry is None:
+            return []
+        self.now, began = entry["now"], time.monotonic()
+        with ExitStack() as mapped:
+            event = self._event(entry, mapped)
+            actions = self.server.handle(event, self.now) if event else []
+            seconds = time.monotonic() - began
+            if live and (entry["kind"] != "wake" or any(not isinstance(a, events.Starved) for a in actions)):
+                self._journal.append(entry)
+            records = [entry["record"]] if "record" in entry else []
+            for action in actions:
+                records += self._act(action, entry, event, seconds, live)
+        if live:
+            self._answer(entry, actions)
+        return records
+
+    def _time(self) -> float:
+        return self.now if self._origin is None else max(time.monotonic() - self._origin, self.now)
+
+    def _go_live(self) -> None:
+        """The run's clock stands still while the server is down, so no deadline passes then."""
+        if self._origin is not None:
+            return
+        self._origin, self._waking = time.monotonic() - self.now, True
+        grace = max(self._settings.grace_seconds, _RESTART_GRACE if self.now else 1.0)
+        for member in self._members:
+            self._attendance.expect(member.name, self.now + grace)
+        for ticket in self.server.tickets.values():
+            self._seats.offer(self._members[ticket.client].name, self._offers[ticket.task])
+
+    def _due(self) -> Entry | None:
+        now = self._time()
+        if now - self._ticked >= _TICK_SECONDS:
+            if entry := self._overdue(now):
+                return entry
+            self._ticked = now
+        if not self._waking:
+            return None
+        self._waking = False
+        away = [n for n, m in enumerate(self._members) if not self._attendance.reachable(m.name, now)]
+        if (
+            sum(bool(m.examples) for n, m in enumerate(self._members) if n not in away)
+            < self._settings.min_clients
+        ):
+            away = list(range(len(self._members)))
+        return {"kind": "wake", "now": now, "away": away}
+
+    def _overdue(self, now: float) -> Entry | None:
+        invited, deadline = set(self._seats.invited.values()), self.server.plan.schedule.deadline
+        for client, member in enumerate(self._members):
+            if member.examples and member.name not in invited:
+                return self._enrolment(
+                    client, replace(member, examples=0), _presence(member.name, "revoked", now)
+                )
+        for ticket in self.server.tickets.values():
+            if not self._attendance.reachable(self._members[ticket.client].name, now):
+                return self._drop(ticket.task, Status.LOST, "the site did not come back in time")
+            self._waking |= (
+                deadline is not None and ticket.stage == TRAINING and ticket.issued + deadline <= now
+            )
+        return None
+
+    def _await_news(self, idle: Idle) -> Entry | None:
+        try:
+            with idle():
+                news = self._seats.news.get(timeout=_TICK_SECONDS)
+        except queue.Empty:
+            return None
+        return self._entry_for(news, self._time())
+
+    def _entry_for(self, news: News, now: float) -> Entry | None:
+        match news:
+            case Arrived(name, profile):
+                self._attendance.arrive(name)
+                about = {
+                    "framework": profile.framework,
+                    "device": profile.device,
+                    "examples": profile.examples,
+                }
+                names, member = (
+                    [m.name for m in self._members],
+                    Member.of(name, profile, self._settings.memory_mb),
+                )
+                client = names.index(name) if name in names else len(names)
+                return self._enrolment(client, member, _presence(name, "connected", now, **about))
+            case Left(name, reason):
+                self._attendance.expect(name, now + self._settings.grace_seconds)
+                return {
+                    "kind": "note",
+                    "now": now,
+                    "record": _presence(name, "disconnected", now, reason=reason),
+                }
+            case Failed(name, failure) if self._owns(name, failure.task):
+                return self._drop(failure.task, Status.FAILED, f"{failure.error}, whose text the site has")
+            case Delivered(name, parcel) if self._owns(name, parcel.range.task):
+                self._delivered = news
+                return (
+                    self._drop(parcel.range.task, Status.REJECTED, news.flaw)
+                    if news.flaw
+                    else self._reply(news, now)
+                )
+            case Delivered():
+                news.answer.set_result("its task was over")
+            case Exception():
+                raise news
+        return None
+
+    def _owns(self, name: str, task: int) -> bool:
+        return task in self.server.tickets and self._members[self.server.tickets[task].client].name == name
+
+    def _enrolment(self, client: int, member: Member, record: Record) -> Entry:
+        return {
+            "kind": "enrol",
+            "now": record["time"],
+            "client": client,
+            "member": vars(member),
+            "record": record,
+        }
+
+    def _drop(self, task: int, status: Status, reason: str) -> Entry:
+        return {"kind": "drop", "now": self._time(), "task": task, "status": status, "reason": reason}
+
+    def _reply(self, delivered: Delivered, now: float) -> Entry:
+        assert self._origin is not None
+        parcel, start = delivered.parcel, self.books.flights[delivered.parcel.range.task].start
+        stamps = (stamp - self._origin for stamp in (parcel.received, parcel.sent, delivered.at))
+        return {
+            "kind": "reply",
+            "now": now,
+            "task": parcel.range.task,
+            "length": parcel.length,
+            "phases": timing.phases(start, *stamps),
+            "round_trip": parcel.round_trip,
+            "held_out": vars(parcel.held_out.score),
+        }
+
+    def _event(self, entry: Entry, mapped: ExitStack) -> events.Event | None:
+        match entry["kind"]:
+            case "wake":
+                away = set(entry["away"])
+                return events.Woken(lambda client: client not in away)
+            case "drop":
+                self.books.flights[entry["task"]].download = (
+                    self.now - self.books.flights[entry["task"]].start
+                )
+                return Dropped(entry["task"], Status(entry["status"]), entry["reason"])
+            case "enrol":
+                return self._enrol(entry["client"], Member(**entry["member"]))
+            case "reply":
+                return self._read(entry, mapped.enter_context(self._journal.reply(entry["task"])))
+        return None
+
+    def _enrol(self, client: int, member: Member) -> events.Event | None:
+        old = self._members[client] if client < len(self._members) else None
+        self._members[client : client + 1], self._waking = [member], True
+        if member == old:
+            return None
+        forgetful = old is not None and old.instance != member.instance
+        if forgetful and self.server.plan.downlink_changes:
+            self._store.forget(client)
+        return events.Enrolled(client, member.examples, member.memory, forgetful)
+
+    def _read(self, entry: Entry, encoded: memoryview) -> events.Event:
+        flight = self.books.flights[entry["task"]]
+        (flight.download, flight.compute, flight.upload), flight.bytes_up = entry["phases"], entry["length"]
+        try:
+            reply = wire.decode(encoded)
+            if not isinstance(reply, Reply) or reply.task != flight.task:
+                raise InvalidMessage("it is not a reply to its site's task")
+        except InvalidMessage as problem:
+            return Dropped(flight.task, Status.REJECTED, str(problem))
+        return events.Replied(reply, flight.timing(entry["round_trip"]))
+
+    def _act(
+        self, action: events.Action, entry: Entry, event: events.Event | None, seconds: float, live: bool
+    ) -> list[Record]:
+        match action:
+            case events.Dispatch(tickets):
+                self._starved = False
+                for ticket in tickets:
+                    offer = self._offers[ticket.task] = self._offer(ticket)
+                    self.books.open(
+                        Flight(
+                            ticket.task, ticket.client, ticket.round, ticket.lr, self.now, offer.length, 0, 0
+                        )
+                    )
+                    if live:
+                        self._seats.offer(self._members[ticket.client].name, offer)
+            case events.Settled(ticket, status, reason):
+                offer = self._offers.pop(ticket.task)
+                self._seats.withdraw(self._members[ticket.client].name)
+                if status is Status.ACCEPTED:
+                    assert isinstance(event, events.Replied)
+                    self._accept(ticket, offer, event.reply, entry)
+                return self.books.settle(replace(action, reason=reason[:500]))
+            case events.Stepped():
+                records = self.books.close(action, self.now, seconds)
+                self.now += seconds if live else 0
+                return records
+            case events.RoundEnded(number):
+                return [self.books.end_round(number, self.now)]
+            case events.Notice(message):
+                return [notice(message, self.now)]
+            case events.Wake(at):
+                self._waking |= at is None or at <= self.now
+            case events.Starved() if live and not (self._starved or self.server.tickets):
+                self._starved = True
+                absent = [
+                    m.name for m in self._members if m.examples and m.name not in self._attendance.present
+                ]
+                self._say(f"Waiting for {listed(absent) or 'more sites'} to connect.")
+            case events.Halt(reason) if live:  # on a resume, the cause may have been mended
+                raise Halted(reason)
+        return []
+
+    def _offer(self, ticket: Ticket) -> Offer:
+        server = self.server
+        task = server.task(ticket, self._store.get(ticket.client))
+        longest = limits.longest_reply(server.plan, server.schema, ticket.stage, ticket.examples)
+        testing = ticket.stage == TRAINING and ticket.round % self._settings.eval_every == 0
+        return Offer(task, wire.length(task), longest, testing)
+
+    def _accept(self, ticket: Ticket, offer: Offer, reply: Reply, entry: Entry) -> None:
+        flight, plan, score = self.books.flights[ticket.task], self.server.plan, Score(**entry["held_out"])
+        flight.note(reply)
+        flight.metrics["round_trip"] = entry["round_trip"]
+        if score.examples:
+            self._scores[ticket.client] = score
+            flight.metrics |= {"held_out_loss": score.loss, "held_out_accuracy": score.accuracy}
+        if plan.downlink_changes and ticket.stage == TRAINING:
+            projection = plan.view.projection(self.server.schema, ticket.selection)
+            held = downloads.read(
+                plan, projection, ticket.selection, offer.task.fields, self._store.get(ticket.client)
+            )
+            self._store.commit(ticket.client, ticket.task, held.edits)
+
+    def _answer(self, entry: Entry, actions: list[events.Action]) -> None:
+        if self._delivered:
+            self._delivered.answer.set_result(
+                next(a.reason for a in actions if isinstance(a, events.Settled))
+            )
+            self._delivered = None
+        if entry["kind"] == "enrol":
+            self._seats.remind(entry["member"]["name"])
+
+    def held_out(self) -> Score:
+        return sum((self._scores[client] for client in sorted(self._scores)), Score())
+
+    def hand_out(self, weights: Tensors, idle: Idle) -> list[Record]:
+        self._go_live()
+        names = {member.name: client for client, member in enumerate(self._members) if member.examples}
+        scores = hand_out(
+            self.server, weights, self._seats, names, self._attendance, self._settings, self._time, idle
+        )
+        self._scores = dict(enumerate(scores[name] for name in sorted(scores)))
+        missing = [name for name in names if name not in scores]
+        advice = f"Away without the final model: {listed(missing)}. `covey resume` offers it again."
+        finished = [_presence(name, "finished", self._time()) for name in scores]
+        return finished + ([notice(advice, self._time())] if missing else [])
+
+    @property
+    def can_checkpoint(self) -> bool:
+        # A held reply is on disk already, and a checkpoint would copy it.
+        return not (self._replay or self._entry or self.server.buffer.held or self._journal.empty)
+
+    @property
+    def wants_checkpoint(self) -> bool:
+        return self._journal.spooled_bytes > _SPOOL_BYTES
+
+    def checkpointed(self) -> None:
+        self._journal.turn_over()
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "server": self.server.snapshot(),
+            **self.books.snapshot(),
+            "now": self.now,
+            "journal": self._journal.number + 1,
+            "members": [vars(member) for member in self._members],
+            "scores": [(client, vars(score)) for client, score in self._scores.items()],
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.server.restore(saved["server"])
+        self.books.restore(saved)
+        self.now, self._members = saved["now"], [Member(**member) for member in saved["members"]]
+        self._scores = {client: Score(**score) for client, score in saved["scores"]}
+        self._offers = {task: self._offer(ticket) for task, ticket in self.server.tickets.items()}
+
+
+def _presence(name: str, state: str, now: float, **about: object) -> Record:
+    return {"event": "site", "time": now, "name": name, "state": state, **about}

@@ -1,0 +1,145 @@
+"""A model as data: written at the server, and compared with a site's own."""
+
+import math
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from covey.core import seeds
+from covey.core.channels import ChannelGroup, ChannelMap, Member
+from covey.core.examples import Array
+from covey.core.learner import Learner, same_outputs
+from covey.core.schema import Role, Schema, Shape, Tensors, TensorSpec, dtype_named
+from covey.data.naming import listed
+from covey.errors import InputError, require
+from covey.network import protocol
+
+_PROBED_EXAMPLES = 4
+
+
+class Model(Protocol):
+    """In any tensor library. Its tensors have their canonical names and layouts."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    def outputs(self, weights: Tensors, x: Array) -> Array:
+        """In evaluation mode. A tensor that is not given keeps the module's own value."""
+        ...
+
+    def load(self, path: Path) -> Any:
+        """A new module with the weights in that file."""
+        ...
+
+    def learner(self, device: str, frozen: Tensors) -> Learner: ...
+
+
+def describe_model(model: Model, terms: protocol.Terms, problem: protocol.Problem) -> protocol.Description:
+    schema = model.schema
+    fields = ("shape", "role", "aliases", "multiply_adds", "outputs", "plain_layer")
+    tensors = {
+        name: {f: getattr(s, f) for f in fields} | {"type": s.dtype.name}
+        for name, s in schema.tensors.items()
+    }
+    groups = [
+        {
+            "makers": group.makers,
+            "members": [vars(m) | {"positions": m.positions.tolist()} for m in group.members],
+        }
+        for group in schema.channels.groups
+    ]
+    return protocol.Description.model_validate(
+        {
+            "terms": terms,
+            "problem": problem,
+            "tensors": tensors,
+            "needs_pairs": schema.needs_pairs,
+            "forward_multiply_adds": schema.forward_multiply_adds,
+            "groups": groups,
+            "probe": _probe(model, schema, problem).tolist(),
+        }
+    )
+
+
+def schema_of(description: protocol.Description) -> Schema:
+    problem = description.problem
+    tensors = {
+        name: TensorSpec(
+            t.shape, dtype_named(t.type), t.role, t.aliases, t.multiply_adds, t.outputs, t.plain_layer
+        )
+        for name, t in description.tensors.items()
+    }
+    groups = tuple(
+        ChannelGroup(
+            g.makers,
+            tuple(Member(m.tensor, m.axis, np.array(m.positions), m.reads, m.pools) for m in g.members),
+        )
+        for g in description.groups
+    )
+    example, classes = (
+        TensorSpec(problem.input_shape, dtype_named(problem.input_type)),
+        len(problem.classes or ()),
+    )
+    return Schema(
+        tensors,
+        description.needs_pairs,
+        example,
+        classes,
+        description.forward_multiply_adds,
+        ChannelMap(groups),
+    )
+
+
+def require_same_model(model: Model, description: protocol.Description) -> None:
+    schema = schema_of(description)
+    theirs, ours = (
+        {name: f"{s.role} {s.dtype} {list(s.shape)}" for name, s in one.tensors.items()}
+        for one in (schema, model.schema)
+    )
+    differences = [
+        f"{name} is {theirs.get(name, 'absent')} at the server and {ours.get(name, 'absent')} here"
+        for name in theirs | ours
+        if theirs.get(name) != ours.get(name)
+    ]
+    require(not differences, f"The model differs from the server's: {listed(differences, limit=20)}.")
+    found, expected = _probe(model, schema, description.problem), np.array(description.probe)
+    if not same_outputs(found, expected, min(schema[name].dtype.itemsize for name in schema.trainable)):
+        raise InputError(
+            "The model has the server's tensors, but computes other outputs from the same weights and "
+            "inputs. Compare the layers without weights, such as activations and pooling, and their order."
+        )
+
+
+def stand_in_inputs(problem: protocol.Problem) -> Array:
+    """Shaped and typed like the real ones. Whole numbers are 0 or 1, which any embedding takes."""
+    noise, dtype = _noise("inputs", (_PROBED_EXAMPLES, *problem.input_shape)), dtype_named(problem.input_type)
+    return ((noise + 1) * 128 if dtype == np.uint8 else noise > 0 if dtype.kind in "iub" else noise).astype(
+        dtype
+    )
+
+
+def _probe(model: Model, schema: Schema, problem: protocol.Problem) -> Array:
+    """Made-up weights need not travel, and unlike fresh ones they tell every two tensors apart."""
+    weights = {}
+    for name, spec in schema.tensors.items():
+        if spec.dtype.kind not in "iub":
+            noise = _noise(name, spec.shape)
+            if len(spec.shape) > 1:
+                noise *= (3 / max(math.prod(spec.shape[1:]), 1)) ** 0.5
+            else:
+                positive = name.endswith("weight") or (
+                    spec.role is Role.STATISTIC and not name.endswith("mean")
+                )
+                noise = noise / 4 + positive
+            weights[name] = np.asarray(noise, spec.dtype)
+    x = stand_in_inputs(problem)
+    x = x / np.float32(255) if x.dtype == np.uint8 else x
+    return model.outputs(weights, x).reshape(len(x), -1)
+
+
+def _noise(name: str, shape: Shape) -> Array:
+    """On [-1, 1), from raw bits, which are the same in every release of NumPy."""
+    size = math.prod(shape)
+    bits = np.random.PCG64(seeds.derive(0, name)).random_raw(-(-size // 4)).view("<i2")
+    return np.asarray(bits[:size].reshape(shape) / np.float32(2**15))

@@ -1,0 +1,194 @@
+"""What a server and a site say to each other besides tasks and replies: JSON, checked against these models.
+
+No field names code or a file. docs/deployment.md lists the calls.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from covey.core.learner import Score
+from covey.core.messages import NO_TASK, InvalidMessage
+from covey.core.schema import Role
+from covey.errors import InputError
+
+VERSION = 1
+VERSION_KEY = "covey-protocol"
+PROCESS_KEY = "covey-process"  # tells apart two processes that hold the same invitation
+SERVICE = "covey.Federation"
+FINAL = -2  # in place of a task's number, for the finished model
+BEATS_PER_SILENCE = 5
+LARGEST_CHUNK = 1 << 20
+SMALLEST_CHUNK = 1 << 13
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Seconds = Annotated[float, Field(gt=-1e12, lt=1e12)]
+Word = Annotated[str, Field(max_length=200)]
+Shape = Annotated[tuple[Annotated[int, Field(ge=0, le=2**40)], ...], Field(max_length=16)]
+TypeName = Literal[
+    "float64", "float32", "float16", "bfloat16", "bool",
+    "int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8",
+]  # fmt: skip
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    def encoded(self) -> bytes:
+        return self.model_dump_json().encode()
+
+
+M = TypeVar("M", bound=Message)
+
+
+def parsed(kind: type[M], encoded: bytes) -> M:
+    try:
+        return kind.model_validate_json(encoded)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))[:200]
+        raise InvalidMessage(f"a {kind.__name__} message is malformed ({place}: {problem['msg']})") from None
+
+
+class Terms(Message):
+    """All that a site learns before it has said anything."""
+
+    settings: dict[str, Any]
+    parts: dict[str, str]  # the plan's fingerprint
+    asks_problem: bool  # whether the server has yet to learn what the examples look like
+    knows_classes: bool
+    silence_seconds: Annotated[float, Field(ge=0.5, le=3600)]
+
+
+class Problem(Message):
+    """What the examples look like. Without classes, `outputs` quantities are predicted."""
+
+    input_shape: Shape
+    input_type: TypeName
+    outputs: Annotated[int, Field(ge=1, le=10**6)]
+    classes: tuple[Word, ...] | None
+
+
+class Profile(Message):
+    """What a site says of itself. `instance` changes if it loses its state."""
+
+    instance: Word
+    examples: Annotated[int, Field(ge=1, lt=2**63)]
+    problem: Problem | None  # only if the server does not know it yet
+    framework: Word
+    device: Word
+    memory_mb: Annotated[float, Field(gt=0, lt=1e12)] | None = None
+
+
+class Tensor(Message):
+    shape: Shape
+    type: TypeName
+    role: Role
+    aliases: tuple[str, ...]
+    multiply_adds: float
+    outputs: float
+    plain_layer: bool
+
+
+class Member(Message):
+    tensor: str
+    axis: int
+    positions: list[list[int]]
+    reads: bool
+    pools: bool
+
+
+class Group(Message):
+    makers: tuple[str, ...]
+    members: tuple[Member, ...]
+
+
+class Description(Message):
+    """The model, and its outputs for weights and inputs that both ends derive from these shapes."""
+
+    terms: Terms
+    problem: Problem
+    tensors: dict[str, Tensor]
+    needs_pairs: bool
+    forward_multiply_adds: float
+    groups: tuple[Group, ...]
+    probe: list[list[float]]
+
+
+class Order(Message):
+    """One item of the stream from the server. A task or the final model is then fetched by its number."""
+
+    description: Description | None = None
+    task: int | None = None
+    length: Count = 0
+    test: bool = False  # whether to score the model on held-out data first
+    last_accepted: int = NO_TASK  # with the final model
+    note: str | None = None
+    stop: str | None = None  # why the site should give up
+
+
+class Clock(Message):
+    seconds: Seconds
+
+
+class Range(Message):
+    task: int
+    offset: Count = 0
+    chunk: Annotated[int, Field(ge=SMALLEST_CHUNK, le=LARGEST_CHUNK)] = LARGEST_CHUNK
+    attempt: Word = ""  # differs for each time that a reply was computed
+
+
+class Scored(Message):
+    examples: Annotated[int, Field(ge=0, le=10**12)] = 0
+    loss_sum: float = 0.0
+    correct: float = 0.0
+
+    @property
+    def score(self) -> Score:
+        return Score(self.examples, self.loss_sum, self.correct)
+
+
+class Parcel(Message):
+    """Opens an upload. The two stamps are on the server's clock, as the site estimates it."""
+
+    range: Range
+    length: Count
+    received: Seconds
+    sent: Seconds
+    round_trip: Annotated[float, Field(ge=0, lt=1e6)]
+    held_out: Scored = Scored()
+
+
+class Receipt(Message):
+    """The reply is safe on the server's disk, or was turned down for this reason."""
+
+    refusal: str = ""
+
+
+class Failure(Message):
+    task: int
+    error: Word  # its type alone, since its text may quote the data
+
+
+def chunks(pieces: Iterable[memoryview], offset: int, size: int) -> Iterator[bytes]:
+    """The bytes from `offset` on, in pieces of `size`."""
+    waiting, room = list[memoryview](), size
+    for piece in pieces:
+        piece, offset = piece[offset:], max(offset - len(piece), 0)
+        while len(piece) >= room:
+            yield b"".join([*waiting, piece[:room]])
+            piece, waiting, room = piece[room:], [], size
+        waiting.append(piece)
+        room -= len(piece)
+    if room < size:
+        yield b"".join(waiting)
+
+
+def split_address(address: str, setting: str) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    bracketed = host.startswith("[") and host.endswith("]")
+    named = host and all(c.isalnum() or c in ".-_" or (bracketed and c in "[]:") for c in host)
+    if not (named and port.isdecimal() and int(port) < 2**16):
+        raise InputError(f"{setting} is HOST:PORT, as in 127.0.0.1:7461 or [::1]:7461, not {address!r}.")
+    return host, int(port)
