@@ -98,7 +98,7 @@ class Venue:
         found = read_events(log) if log.exists() else ()
         return [event for event in found if event["event"] == kind and fields.items() <= event.items()]
 
-    def control_gap(self, rule="controls"):
+    def control_gap(self, rule="controls", uniform=False):
         """How far the last checkpoint's control is from the weighted mean of what the sites have on disk."""
         driver = load_tree(self.run / "checkpoint.safetensors")["driver"]
         server, (weight, era) = driver["server"], driver["server"]["population"]
@@ -116,7 +116,7 @@ class Venue:
             for name, values in (
                 state.get(rule, {}).items() if state.get("era", {}).get("era", 0) == era else ()
             ):
-                gaps[name] = gaps[name] - member["examples"] / weight * values
+                gaps[name] = gaps[name] - (1 if uniform else member["examples"]) / weight * values
         return max(np.abs(gap).max() for gap in gaps.values())
 
     def close(self):

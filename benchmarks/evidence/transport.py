@@ -35,7 +35,8 @@ MODEL = """
 from torch import nn
 
 def make():
-    return nn.Sequential(nn.Linear(4, {width}), *(nn.Linear({width}, {width}) for _ in range({depth})), nn.Linear({width}, 2))
+    hidden = [nn.Linear({width}, {width}) for _ in range({depth})]
+    return nn.Sequential(nn.Linear(4, {width}), *hidden, nn.Linear({width}, 2))
 """
 SHAPES = {0.01: (50, 1), 1: (158, 10), 100: (1000, 25), 2200: (4690, 25)}
 
@@ -81,7 +82,7 @@ def megabytes_of(process: int, field: str) -> float:
 
 
 def federation(folder: Path, size: float, sites: int, rounds: int) -> tuple[float, float, int]:
-    """The mean seconds of a round after the first, the server's peak megabytes, and the replies it accepted."""
+    """Mean seconds for a round after the first, the server's peak megabytes, and the replies accepted."""
     with Rig(folder) as rig:
         (folder / "net.py").write_text(
             MODEL.format(**dict(zip(("width", "depth"), SHAPES[size], strict=True)))
@@ -174,7 +175,7 @@ def main(topic: str) -> None:
             size, sites = (0.01, 500) if topic == "crowd" else (2200, 1)
             seconds, peak, accepted = federation(root / topic, size, sites, 5 if topic == "crowd" else 2)
             print(
-                f"{sites} sites, {size} MB: {accepted} replies, {seconds:.1f} s a round, {peak:.0f} MB at the server."
+                f"{sites} sites, {size} MB: {accepted} replies, {seconds:.1f} s a round, peak {peak:.0f} MB."
             )
 
 

@@ -167,7 +167,7 @@ def test_late_revoked_and_forgetful_sites_leave_the_controls_true(venue, monkeyp
     venue.server.result(120), late.result(30), forgetful.result(30)
     (venue.folder / "client_1").rename(venue.folder / "old")
     (venue.folder / "elsewhere").rename(venue.folder / "client_1")
-    assert venue.control_gap() < 1e-6
+    assert venue.control_gap(uniform=True) < 1e-6
     assert [event["name"] for event in venue.events("site", state="revoked")] == ["client_0"]
     assert [(i.name, i.revoked) for i in covey.invitations(venue.run)] == [
         ("client_0", True),

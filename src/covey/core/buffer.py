@@ -29,13 +29,15 @@ class Buffer:
     def release(self, before: float) -> None:
         """Folds what is held for tasks numbered below `before`."""
         for task in sorted(task for task in self.held if task < before):
-            held = self.held.pop(task)
-            if isinstance(held, Tally):
-                self.tally.absorb(held)
-            else:
-                update = self.intake.admit(*held, staleness=0)
-                assert isinstance(update, Update), "it was checked on arrival"
-                self.intake.fold(self.tally, update)
+            self._fold(self.held.pop(task))
+
+    def _fold(self, held: Tally | tuple[Ticket, Reply]) -> None:
+        if isinstance(held, Tally):
+            self.tally.absorb(held)
+        else:
+            update = self.intake.admit(*held, staleness=0)
+            assert isinstance(update, Update), "it was checked on arrival"
+            self.intake.fold(self.tally, update)
 
     def snapshot(self) -> dict[str, Any]:
         held = [

@@ -1,6 +1,8 @@
 """The server's gRPC calls. Each checks who is asking first, and then how much, before it stores anything."""
 
+import ctypes
 import os
+import platform
 import threading
 import time
 from collections import defaultdict
@@ -28,9 +30,14 @@ Code = grpc.StatusCode
 
 _MOST_THREADS = 8192  # they start only when needed: one for each site, and one for each call in progress
 _SWEEP_SECONDS = 0.25
+_M_ARENA_MAX = -8
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
     ("grpc.max_receive_message_length", protocol.LARGEST_CHUNK + 1024),
+    # gRPC would otherwise read tens of megabytes ahead for each site. This allows 20 MB/s at 100 ms.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2 << 20),
+    ("grpc.http2.max_frame_size", 1 << 20),
     ("grpc.max_concurrent_streams", 16),
 ]
 
@@ -42,6 +49,7 @@ class Gateway:
 
     def __init__(self, settings: Settings, host: str, port: int, own: KeyPair, sites_authority: str) -> None:
         self.seats, self._settings = Seats(), settings
+        _share_heaps()
         self._pool = ThreadPoolExecutor(_MOST_THREADS, "covey-call")
         self._server = grpc.server(self._pool, options=_OPTIONS)
         pair = (own.key.encode(), own.certificate.encode())
@@ -271,6 +279,12 @@ def _transferring(seat: Seat, call: Call, uploading: bool) -> Iterator[None]:
     finally:
         if seat.transfer is call:
             seat.transfer, seat.uploading = None, False
+
+
+def _share_heaps() -> None:
+    """glibc gives threads heaps of their own, and each would keep the chunks that once passed through it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
 
 
 def _header(call: Call, key: str) -> str:
