@@ -97,10 +97,10 @@ def test_every_colour_of_the_charts_is_defined_for_both_themes():
     source = render_report(
         [start(), task(status="lost"), round_end(1), evaluation(1, held_out_loss=1)], {}, None
     )
-    used = set(re.findall(r'"var\((--[\w-]+)\)"', source.replace(page._plotly_js(), "")))
+    used = set(re.findall(r'"var\((--[\w-]+)\)"', source.replace(page.plotly_js(), "")))
 
     assert used
-    assert {name: page._asset("report.css").count(f"{name}:") for name in used} == dict.fromkeys(used, 2)
+    assert {name: page.asset("report.css").count(f"{name}:") for name in used} == dict.fromkeys(used, 2)
 
 
 def test_headline_keeps_simulated_and_wall_time_apart():
@@ -155,7 +155,7 @@ def test_a_large_run_is_read_once_stays_small_and_says_what_it_left_out():
 
     source = render_report(events(), {}, None)
 
-    assert len(source) - len(page._plotly_js()) < 400_000
+    assert len(source) - len(page.plotly_js()) < 400_000
     for text in (
         "120 of 50,000 clients, evenly spaced among the first 10,000",
         "of 10,000 points",

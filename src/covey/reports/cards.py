@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from covey.reports.bounded import Tally
-from covey.reports.escaping import html_text, script_json
+from covey.reports.escaping import html_text, script_json, without_passwords
 from covey.reports.figure import Chart
 from covey.reports.headline import Stat
 from covey.reports.history import History
@@ -38,7 +38,7 @@ def chart_card(chart: Chart) -> str:
         f'<div class="plot" role="figure" aria-label="{html_text(chart.title)}"></div><p class="note"></p>'
         f'<script type="application/json">{script_json(views)}</script>'
     )
-    return _card(chart.title, chart.caption, body, "chart wide" if chart.wide else "chart")
+    return card(chart.title, chart.caption, body, "chart wide" if chart.wide else "chart")
 
 
 def outcomes_card(history: History) -> str:
@@ -51,8 +51,10 @@ def outcomes_card(history: History) -> str:
         f'<td class="quiet">{_STATUS_MEANINGS.get(status, "")}{_reasons(history.reasons[status])}</td></tr>'
         for status, count in history.statuses.most_common()
     )
-    return _card(
-        "How tasks ended", "Every task of the run, with the reasons given.", f"<table>{rows}</table>"
+    return card(
+        "How tasks ended",
+        "Every task of the run, with the reasons given.",
+        f'<table class="outcomes">{rows}</table>',
     )
 
 
@@ -68,7 +70,20 @@ def notices_card(history: History) -> str:
     )
     left_out = notices.total - notices.counts.total()
     note = f'<p class="note">{format_count(left_out, "more notice")} in events.jsonl.</p>' if left_out else ""
-    return _card("Notices", "", f"<ul>{items}</ul>{note}", "notices")
+    return card("Notices", "", f"<ul>{items}</ul>{note}", "notices")
+
+
+def problems_card(history: History) -> str:
+    if not history.problems:
+        return ""
+    items = "".join(
+        f"<li><span><b>{html_text(problem.name, 64)}</b> {html_text(problem.what)}"
+        f"{': ' if problem.reason else ''}{html_text(problem.reason, 300)}</span>"
+        f'<span class="quiet">at {html_text(format_seconds(problem.time))}</span></li>'
+        for problem in reversed(history.problems)
+    )
+    caption = "Tasks that gave no usable reply, and lost connections. The newest is first."
+    return card("Latest problems", caption, f"<ul>{items}</ul>", "problems")
 
 
 def settings_card(settings: Mapping[str, Any]) -> str:
@@ -76,15 +91,21 @@ def settings_card(settings: Mapping[str, Any]) -> str:
         return ""
     rows = "".join(
         f"<div><dt>{html_text(key)}</dt><dd{' class=quiet' if value is None else ''}>"
-        f"{html_text(_setting_text(value))}</dd></div>"
+        f"{html_text(setting_text(value))}</dd></div>"
         for key, value in settings.items()
     )
     return f'<article class="card wide"><dl class="settings">{rows}</dl></article>'
 
 
-def _card(title: str, caption: str, body: str, kind: str = "") -> str:
+def card(title: str, caption: str, body: str, kind: str = "") -> str:
     header = f"<header><h3>{html_text(title)}</h3><p>{html_text(caption)}</p></header>"
     return f'<article class="card {kind}">{header}{body}</article>'
+
+
+def listing(head: str, rows: str) -> str:
+    """A table that scrolls sideways on a narrow screen. Both arguments are HTML."""
+    table = f'<table class="listing"><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>'
+    return f'<div class="scroll">{table}</div>'
 
 
 def _reasons(reasons: Tally) -> str:
@@ -99,12 +120,12 @@ def _repeated(text: str, count: int, limit: int = 2000) -> str:
     return html_text(text, limit) + (f' <span class="count">×{count:,}</span>' if count > 1 else "")
 
 
-def _setting_text(value: object) -> str:
+def setting_text(value: object) -> str:
     """A value much as it is written in config.toml."""
     if value is None:
         return "not set"
     if isinstance(value, bool):
-        return str(value).lower()
+        return without_passwords(str(value)).lower()
     if isinstance(value, list | tuple):
-        return f"[{', '.join(_setting_text(item) for item in value)}]"
-    return str(value)
+        return f"[{', '.join(setting_text(item) for item in value)}]"
+    return without_passwords(str(value))

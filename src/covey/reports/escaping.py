@@ -2,9 +2,11 @@
 
 import html
 import json
+import re
 
 # Plotly knows few named entities, so quotes must stay as they are. `%` would open a hover template's field.
 _PLOTLY_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "%": "&#37;"})
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 
 
 def shorten(text: str, limit: int) -> str:
@@ -13,6 +15,11 @@ def shorten(text: str, limit: int) -> str:
         return text
     tail = limit // 3
     return f"{text[: limit - tail - 1]}…{text[len(text) - tail :]}"
+
+
+def without_passwords(text: str) -> str:
+    """A tracking URI may hold a name and a password."""
+    return _CREDENTIALS.sub("***@", text)
 
 
 def html_text(value: object, limit: int = 2000) -> str:

@@ -15,6 +15,10 @@ Trace = dict[str, Any]
 
 MAX_TICK_CHARACTERS = 20
 
+_SERIES_COLOURS = ("blue", "orange", "green", "purple", "red", "sky")
+_SERIES_DASHES = ("solid", "dash")
+MAX_SERIES = len(_SERIES_COLOURS) * len(_SERIES_DASHES)
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -38,6 +42,16 @@ class Chart:
 def colour(name: str) -> str:
     """A colour from `assets/report.css`, which the page resolves for the current theme."""
     return f"var(--{name})"
+
+
+def series_line(index: int) -> dict[str, Any]:
+    """The look of one of several lines of equal rank."""
+    lap, place = divmod(index, len(_SERIES_COLOURS))
+    return {"color": colour(_SERIES_COLOURS[place]), "dash": _SERIES_DASHES[lap], "width": 2}
+
+
+def round_axis(rounds: int, **options: Any) -> dict[str, Any]:
+    return axis("Round", **({"dtick": 1} if rounds < 8 else {}), **options)
 
 
 def heat_scale() -> list[tuple[float, str]]:

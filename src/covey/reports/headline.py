@@ -3,13 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from covey.reports.history import History, finite
+from covey.reports.charts.pace import cause_of
+from covey.reports.escaping import shorten
+from covey.reports.history import History
+from covey.reports.records import finite
+from covey.reports.sites import Site
 from covey.reports.units import MISSING, format_bytes, format_count, format_seconds
 
 _ENDINGS = {
     "rounds": "Finished all rounds",
     "max_seconds": "Stopped at the time limit",
     "target_accuracy": "Reached the target accuracy",
+    "epsilon": "Spent the privacy budget",
 }
 
 
@@ -25,7 +30,8 @@ def run_title(history: History) -> str:
 
 
 def run_size(history: History) -> str:
-    counts = {"client": history.start.get("clients"), "parameter": history.start.get("parameters")}
+    members = max(history.start.get("clients") or 0, len(history.sites))  # a site may join late
+    counts = {history.member: members, "parameter": history.start.get("parameters")}
     return " · ".join(format_count(count, noun) for noun, count in counts.items() if count)
 
 
@@ -39,15 +45,50 @@ def headline_stats(history: History, summary: Mapping[str, Any] | None) -> list[
     rounds = known.get("rounds", history.rounds)
     accepted = f"{history.statuses['accepted']:,} of {format_count(history.statuses.total(), 'task')}"
     stats = [*_quality(history), Stat("Rounds", f"{rounds:,}", f"{accepted} accepted")]
+    if history.clock == "wall" and history.sites and summary is None:
+        stats.append(_attendance(history))
     if history.clock == "simulated":
         simulated = format_seconds(known.get("simulated_seconds", history.time))
         stats.append(Stat("Simulated time", simulated, "on the fleet's virtual clock"))
     return [
         *stats,
         _wall_time(history, known),
-        Stat("Traffic", format_bytes(up + down), f"{format_bytes(up)} up, {format_bytes(down)} down"),
+        _traffic(up, down),
+        *_privacy(known),
         *_prediction_sets((summary or {}).get("conformal") or {}),
     ]
+
+
+def site_stats(history: History, site: Site) -> list[Stat]:
+    problems = format_count(site.problems, "problem")
+    stats = [Stat("Replies", f"{site.replies.seen:,}", f"of {format_count(site.tasks, 'task')}; {problems}")]
+    if site.replies.seen:
+        compute = site.mean_phases[1]
+        split = f"{format_seconds(compute)} compute, {format_seconds(site.pace - compute)} network"
+        stats.append(Stat("Replies in", format_seconds(site.pace), split))
+    if not history.asynchronous:
+        cause = f"; main cause: {cause_of(site.held)}" if site.rounds_held else ""
+        detail = f"in {format_count(site.rounds_held, 'round')}{cause}"
+        stats.append(Stat("Held rounds up", format_seconds(sum(site.held)), detail))
+    return [*stats, _traffic(site.bytes_up, site.bytes_down)]
+
+
+def _traffic(up: float, down: float) -> Stat:
+    return Stat("Traffic", format_bytes(up + down), f"{format_bytes(up)} up, {format_bytes(down)} down")
+
+
+def _attendance(history: History) -> Stat:
+    members = [site for site in history.sites.values() if site.state != "revoked"]
+    away = [site.name for site in members if site.state not in ("connected", "finished")]
+    others = f" and {len(away) - 1:,} more" if len(away) > 1 else ""
+    detail = f"missing: {shorten(away[0], 24)}{others}" if away else "as of the last event"
+    return Stat("Connected", f"{len(members) - len(away):,} of {len(members):,}", detail)
+
+
+def _privacy(known: Mapping[str, float]) -> list[Stat]:
+    if not known.keys() >= {"epsilon", "delta"}:
+        return []
+    return [Stat("Privacy", f"ε = {known['epsilon']:.3g}", f"at δ = {known['delta']:g}, for each client")]
 
 
 def _prediction_sets(conformal: Mapping[str, Any]) -> list[Stat]:

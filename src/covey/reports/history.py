@@ -3,21 +3,22 @@
 Memory does not grow with the number of events, and a history can be drawn between any two of them.
 """
 
-import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from covey.reports.bounded import Highest, Tally, Thinned
-
-Event = Mapping[str, Any]
-
-PHASES = ("download", "compute", "upload", "waiting", "server")
+from covey.reports.records import PHASES, Event, Task, amount, finite
+from covey.reports.rounds import Round, delays, summarise
+from covey.reports.sites import Sites
 
 MAX_CURVE_POINTS = 1000
 MAX_OBSERVATIONS = 200
 MAX_KEPT_TASKS = 2000
 MAX_DISTINCT_TEXTS = 50
+MAX_KEPT_ROUNDS = 200
+MAX_ROUND_TASKS = 100_000
+MAX_PROBLEMS = 30
 
 
 class Point(NamedTuple):
@@ -27,18 +28,11 @@ class Point(NamedTuple):
     value: float
 
 
-class Task(NamedTuple):
-    client: int
+class Problem(NamedTuple):
+    time: float
     name: str
-    round: int
-    status: str
+    what: str
     reason: str
-    start: float
-    phases: tuple[float, ...]
-
-    @property
-    def end(self) -> float:
-        return self.start + sum(self.phases)
 
 
 class Observation(NamedTuple):
@@ -60,8 +54,8 @@ class Curve(Thinned[Point]):
         self.latest = finite(event[field])
         if self.latest is None:
             return
-        traffic = _amount(event, "bytes_up") + _amount(event, "bytes_down")
-        point = Point(event.get("round") or 0, _amount(event, "time"), traffic, self.latest)
+        traffic = amount(event, "bytes_up") + amount(event, "bytes_down")
+        point = Point(event.get("round") or 0, amount(event, "time"), traffic, self.latest)
         self.add(point)
         if self.highest is None or point.value > self.highest.value:
             self.highest = point
@@ -87,6 +81,11 @@ class History:
         self.observations: defaultdict[str, Thinned[Observation]] = defaultdict(
             lambda: Thinned(MAX_OBSERVATIONS)
         )
+        self.sites = Sites()
+        self.by_round: Thinned[Round] = Thinned(MAX_KEPT_ROUNDS)
+        self.traffic: Thinned[tuple[int, float, float]] = Thinned(MAX_KEPT_ROUNDS)  # totals down and up
+        self.problems: deque[Problem] = deque(maxlen=MAX_PROBLEMS)
+        self._open_round: list[Task] = []
         for event in events:
             self.add(event)
 
@@ -95,40 +94,68 @@ class History:
         """The word that every time from the events is labelled with."""
         return "simulated" if self.start.get("clock", "simulated") == "simulated" else "wall"
 
+    @property
+    def member(self) -> str:
+        """The word for who trains."""
+        return "client" if self.clock == "simulated" else "site"
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether the model has moved on while a reply was out, so that rounds wait for nobody."""
+        return any(self.staleness)
+
     def add(self, event: Event) -> None:
         match event.get("event"):
             case "start":
                 self.start = event
+                self.sites.add_census(event)
+            case "site":
+                self._add_presence(event)
             case "task":
                 self._add_task(event)
             case "round":
-                self.round_wall_seconds += _amount(event, "wall_seconds")
+                self.round_wall_seconds += amount(event, "wall_seconds")
                 self._add_progress(event, "train_loss", "train_accuracy")
+                self._close_round(event.get("round") or 0)
             case "evaluation":
                 self._add_progress(event, "loss", "accuracy", "held_out_loss", "held_out_accuracy")
             case "observation":
                 self.observations[event["name"]].add(Observation(event.get("step") or 0, event["values"]))
             case "notice":
-                self.notices.add(str(event.get("message", "")), _amount(event, "time"))
+                self.notices.add(str(event.get("message", "")), amount(event, "time"))
 
     def _add_progress(self, event: Event, *metrics: str) -> None:
         self.rounds = max(self.rounds, event.get("round") or 0)
-        self.time = max(self.time, _amount(event, "time"))
-        self.bytes_up = max(self.bytes_up, _amount(event, "bytes_up"))
-        self.bytes_down = max(self.bytes_down, _amount(event, "bytes_down"))
+        self.time = max(self.time, amount(event, "time"))
+        self.bytes_up = max(self.bytes_up, amount(event, "bytes_up"))
+        self.bytes_down = max(self.bytes_down, amount(event, "bytes_down"))
         for metric in metrics:
             self.curves[metric].record(event, metric)
 
+    def _add_presence(self, event: Event) -> None:
+        self.sites.add_presence(event)
+        if event["state"] in ("disconnected", "revoked"):
+            reason = str(event.get("reason") or "")
+            self.problems.append(Problem(amount(event, "time"), str(event["name"]), event["state"], reason))
+
+    def _close_round(self, number: int) -> None:
+        tasks, self._open_round = self._open_round, []
+        self.traffic.add((number, self.bytes_down, self.bytes_up))
+        if accepted := [task for task in tasks if task.status == "accepted" and task.round]:
+            self.by_round.add(summarise(number, accepted))
+        if not self.asynchronous:
+            for delay in delays([task for task in tasks if task.round == number]):
+                self.sites.add_delay(delay)
+
     def _add_task(self, event: Event) -> None:
-        task = Task(
-            client=event["client"],
-            name=str(event.get("name", event["client"])),
-            round=event.get("round") or 0,
-            status=str(event["status"]),
-            reason=str(event.get("reason") or ""),
-            start=_amount(event, "start"),
-            phases=tuple(_amount(event, phase) for phase in PHASES),
-        )
+        task = Task.of(event)
+        self.sites.add_task(task, event)
+        if len(self._open_round) < MAX_ROUND_TASKS:
+            self._open_round.append(task)
+        if task.status not in ("accepted", "unfinished"):
+            self.problems.append(
+                Problem(task.end, task.name, f"{task.status} in round {task.round:,}", task.reason)
+            )
         self.statuses[task.status] += 1
         if task.status == "accepted" and event.get("staleness") is not None:
             self.staleness[event["staleness"]] += 1
@@ -140,12 +167,3 @@ class History:
         # A round's tasks start together. Breaking the tie by log order would favour the fastest clients.
         self.earliest_tasks.add((-task.start, -task.client), task)
         self.latest_tasks.add((task.start, -task.client), task)
-
-
-def finite(value: object) -> float | None:
-    """`value` if it is a finite number. A diverged run logs NaN, which JSON cannot carry."""
-    return value if isinstance(value, int | float) and math.isfinite(value) else None
-
-
-def _amount(event: Event, field: str) -> float:
-    return finite(event.get(field)) or 0.0

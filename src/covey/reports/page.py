@@ -7,11 +7,13 @@ from string import Template
 from typing import Any
 
 from covey.errors import RunError
-from covey.reports.cards import chart_card, notices_card, outcomes_card, settings_card, stat_card
-from covey.reports.charts import CHARTS
+from covey.reports.cards import notices_card, stat_card
 from covey.reports.escaping import html_text
 from covey.reports.headline import headline_stats, run_size, run_state, run_title
-from covey.reports.history import Event, History
+from covey.reports.history import History
+from covey.reports.records import Event
+from covey.reports.sections import run_sections
+from covey.reports.site_table import sites_card
 
 _ASSETS = Path(__file__).parent / "assets"
 
@@ -24,23 +26,18 @@ def render_report(
     `events` is read once, so it may be a generator over a log of any length.
     """
     history = History(events)
-    sections = {
-        heading: "".join(chart_card(chart) for draw in charts if (chart := draw(history)))
-        for heading, charts in CHARTS.items()
-    }
-    sections["Time"] += outcomes_card(history)
-    sections["Settings"] = settings_card(settings)
-    return Template(_asset("report.html")).substitute(
+    sections = run_sections(history, settings, sites_card(history))
+    return Template(asset("report.html")).substitute(
         title=html_text(run_title(history), 200),
         size=html_text(run_size(history)),
         state=html_text(run_state(summary)),
         state_class="unfinished" if summary is None else "finished",
         stats="".join(stat_card(stat) for stat in headline_stats(history, summary)),
         notices=notices_card(history),
-        sections="\n".join(_section(heading, cards) for heading, cards in sections.items() if cards),
-        styles=_asset("report.css"),
-        plotly=_plotly_js(),
-        script=_asset("charts.js"),
+        sections="\n".join(_section(heading, "".join(cards.values())) for heading, cards in sections.items()),
+        styles=asset("report.css"),
+        plotly=plotly_js(),
+        script=asset("charts.js"),
     )
 
 
@@ -48,11 +45,11 @@ def _section(heading: str, cards: str) -> str:
     return f'<section><h2>{html_text(heading)}</h2><div class="cards">{cards}</div></section>'
 
 
-def _asset(name: str) -> str:
+def asset(name: str) -> str:
     return (_ASSETS / name).read_text(encoding="utf-8")
 
 
-def _plotly_js() -> str:
+def plotly_js() -> str:
     """The script that the plotly package ships, found without the cost of importing the package."""
     spec = find_spec("plotly")
     for folder in (spec and spec.submodule_search_locations) or ():

@@ -25,6 +25,11 @@ def time_unit(span: float) -> Unit:
     return next((unit for unit in reversed(_TIME_UNITS) if span >= 5 * unit.size), _TIME_UNITS[0])
 
 
+def fine_time_unit(span: float) -> Unit:
+    """The same, down to milliseconds, for lengths of time rather than moments."""
+    return Unit("ms", 0.001) if span < 1 else time_unit(span)
+
+
 def format_bytes(n: float) -> str:
     """Three significant digits in decimal units: `512 B`, `177 kB`, `1.50 GB`."""
     if not math.isfinite(n):

@@ -63,50 +63,68 @@ function themed(value, style, key = "") {
   return variable ? style.getPropertyValue(variable[1]).trim() : value;
 }
 
+const cards = new Map(); // by element
+let chosen = []; // the names of the views that the reader picked, latest first
+
+function choose(name) {
+  chosen = [name, ...chosen.filter((other) => other !== name)];
+  cards.forEach((card) => card.view !== card.wanted() && card.draw());
+}
+
 class ChartCard {
-  constructor(element, onChoose) {
+  constructor(element) {
+    this.element = element;
     this.plot = element.querySelector(".plot");
     this.note = element.querySelector(".note");
-    this.views = JSON.parse(element.querySelector("script").textContent);
-    this.view = this.views[0];
-    this.buttons = [];
-    if (this.views.length > 1) this.addButtons(element.querySelector("header"), onChoose);
-    new ResizeObserver(() => this.plot.clientWidth !== this.width && this.draw()).observe(this.plot);
+    this.group = element.querySelector("header").appendChild(document.createElement("div"));
+    this.load(element.querySelector("script").textContent);
+    this.observer = new ResizeObserver(() => this.plot.clientWidth !== this.width && this.draw());
+    this.observer.observe(this.plot);
+    cards.set(element, this);
   }
 
-  addButtons(header, onChoose) {
-    const group = header.appendChild(document.createElement("div"));
-    group.className = "views";
-    for (const { name } of this.views) {
-      const button = group.appendChild(document.createElement("button"));
-      button.textContent = name;
-      button.addEventListener("click", () => onChoose(name));
-      this.buttons.push(button);
-    }
+  load(json) {
+    this.views = JSON.parse(json);
+    const names = this.views.length > 1 ? this.views.map((view) => view.name) : [];
+    if (names.join() === this.names?.join()) return;
+    this.names = names;
+    this.group.className = names.length ? "views" : "";
+    this.group.replaceChildren(
+      ...names.map((name) => {
+        const button = document.createElement("button");
+        button.textContent = name;
+        button.addEventListener("click", () => choose(name));
+        return button;
+      }),
+    );
   }
 
-  show(name) {
-    const view = this.views.find((candidate) => candidate.name === name);
-    if (!view) return;
-    this.view = view;
-    this.draw();
+  wanted() {
+    const name = chosen.find((candidate) => this.names.includes(candidate));
+    return this.views.find((view) => view.name === name) ?? this.views[0];
   }
 
   draw() {
+    const same = this.view?.name === this.wanted().name;
+    this.view = this.wanted();
     const { name, note, data, layout } = this.view;
     const style = getComputedStyle(document.documentElement);
     this.width = this.plot.clientWidth;
     this.note.textContent = note;
-    this.buttons.forEach((button) => button.setAttribute("aria-pressed", button.textContent === name));
-    const full = { height: DEFAULT_HEIGHT, ...layout, width: this.width, template: template() };
-    // A new plot rather than an update, so that a double click resets to this view's axes, not the last one's.
-    Plotly.newPlot(this.plot, themed(data, style), themed(full, style), CONFIG);
+    for (const button of this.group.children) button.setAttribute("aria-pressed", button.textContent === name);
+    const full = { height: DEFAULT_HEIGHT, ...layout, width: this.width, template: template(), uirevision: 1 };
+    // An update keeps the reader's zoom. Another view is a new plot, so that a double click resets to its axes.
+    Plotly[same ? "react" : "newPlot"](this.plot, themed(data, style), themed(full, style), CONFIG);
+  }
+
+  remove() {
+    this.observer.disconnect();
+    Plotly.purge(this.plot);
+    cards.delete(this.element);
   }
 }
 
-const cards = [...document.querySelectorAll(".chart")].map(
-  (element) => new ChartCard(element, (name) => cards.forEach((card) => card.show(name))),
-);
 const drawAll = () => cards.forEach((card) => card.draw());
 darkScheme.addEventListener("change", drawAll);
+document.querySelectorAll(".chart").forEach((element) => new ChartCard(element));
 drawAll();

@@ -7,14 +7,17 @@ from covey.reports.charts.density import density
 from covey.reports.charts.drift import drift_diversity
 from covey.reports.charts.learning import accuracy, loss
 from covey.reports.charts.merging import merge_shares, staleness, trained_channels
+from covey.reports.charts.pace import phases, stragglers
+from covey.reports.charts.site_scores import site_accuracy, site_loss
 from covey.reports.charts.timing import time_spent, timeline
+from covey.reports.charts.traffic import traffic
 from covey.reports.figure import Chart
 from covey.reports.history import History
 
 CHARTS: dict[str, list[Callable[[History], Chart | None]]] = {
-    "Learning": [accuracy, loss],
+    "Learning": [accuracy, loss, site_accuracy, site_loss],
+    "Time and traffic": [stragglers, phases, timeline, time_spent, traffic],
     "Data": [label_mix, drift_diversity],
     "Merging": [staleness, merge_shares, trained_channels, density],
-    "Time": [timeline, time_spent],
 }
 """The page's sections, in order, with the charts of each."""

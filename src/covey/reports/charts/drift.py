@@ -3,7 +3,8 @@
 import statistics
 
 from covey.reports.figure import Chart, Figure, axis, categories, colour, compact, heat_scale
-from covey.reports.history import History, finite
+from covey.reports.history import History
+from covey.reports.records import finite
 
 MAX_LAYERS = 60
 ROW_HEIGHT = 24

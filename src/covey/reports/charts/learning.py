@@ -40,8 +40,7 @@ def accuracy(history: History) -> Chart | None:
     curves = _curves(history, "accuracy")
     if not curves:
         return None
-    y_axis = {"tickformat": ".1~%", "hoverformat": ".2%"}
-    return Chart("Accuracy", _caption(curves), _views(history, curves, y_axis))
+    return Chart("Accuracy", _caption(curves), _views(history, curves, metric_axis("accuracy", [])))
 
 
 def loss(history: History) -> Chart | None:
@@ -49,10 +48,16 @@ def loss(history: History) -> Chart | None:
     if not curves:
         return None
     values = [point.value for curve in curves.values() for point in curve.items()]
-    y_axis: dict[str, Any] = {"hoverformat": ".4~g", "exponentformat": "power"}
-    if min(values) > 0 and max(values) > LOG_SCALE_RATIO * min(values):
-        y_axis |= axis("Log scale", type="log")
-    return Chart("Loss", _caption(curves), _views(history, curves, y_axis))
+    return Chart("Loss", _caption(curves), _views(history, curves, metric_axis("loss", values)))
+
+
+def metric_axis(metric: str, values: list[float]) -> dict[str, Any]:
+    if metric == "accuracy":
+        return {"tickformat": ".1~%", "hoverformat": ".2%"}
+    wide = values and min(values) > 0 and max(values) > LOG_SCALE_RATIO * min(values)
+    return {"hoverformat": ".4~g", "exponentformat": "power"} | (
+        axis("Log scale", type="log") if wide else {}
+    )
 
 
 def _curves(history: History, metric: str) -> dict[Source, Curve]:
@@ -80,19 +85,21 @@ def _views(history: History, curves: dict[Source, Curve], y_axis: dict[str, Any]
             },
             _note(curves),
         )
-        for progress in _progress_measures(history)
+        for progress in progress_measures([history])
     }
 
 
-def _progress_measures(history: History) -> list[Progress]:
-    time, size = time_unit(history.time), byte_unit(history.bytes_up + history.bytes_down)
-    clock = f"{history.clock.capitalize()} time"
-    whole_rounds = {"dtick": 1} if history.rounds < 8 else {}
+def progress_measures(histories: list[History]) -> list[Progress]:
+    time = time_unit(max(history.time for history in histories))
+    size = byte_unit(max(history.bytes_up + history.bytes_down for history in histories))
+    clocks = " or ".join(sorted({history.clock for history in histories}))
+    clock = f"{clocks.capitalize()} time"
+    whole_rounds = {"dtick": 1} if all(history.rounds < 8 for history in histories) else {}
     return [
         Progress("Rounds", _x_axis("Round", "Round %{x:,d}") | whole_rounds, lambda point: point.round),
         Progress(
             clock,
-            _x_axis(f"{clock} ({time.symbol})", f"%{{x:,.2f}} {time.symbol} of {history.clock} time"),
+            _x_axis(f"{clock} ({time.symbol})", f"%{{x:,.2f}} {time.symbol} of {clocks} time"),
             lambda point: compact(point.time / time.size),
         ),
         Progress(

@@ -2,7 +2,8 @@
 
 from covey.reports.escaping import plotly_text
 from covey.reports.figure import MAX_TICK_CHARACTERS, Chart, Figure, Trace, axis, colour, compact
-from covey.reports.history import PHASES, History, Task
+from covey.reports.history import History
+from covey.reports.records import PHASES, Task
 from covey.reports.units import Unit, format_count, format_seconds, format_share, time_unit
 
 MAX_ROWS = 40

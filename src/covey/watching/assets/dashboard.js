@@ -1,0 +1,185 @@
+
+// Keeps the page in step with the server, which sends cards as escaped HTML. It follows charts.js.
+// The part of the address after # says which page this is, and how its table is sorted and searched.
+
+const POLL_MS = 1000;
+const TIMEOUT_MS = 30000;
+const byId = (id) => document.getElementById(id);
+const choices = () => new URLSearchParams(location.hash.slice(1));
+const sources = new WeakMap(); // the HTML that each element was last made from
+let place; // which run and site are shown
+let asked = 0;
+let timer;
+let shown = {};
+
+function parse(html) {
+  const holder = document.createElement("template");
+  holder.innerHTML = html;
+  return holder.content;
+}
+
+// Touches only what differs, so that focus, a selection and a scrolled table survive an update.
+function morph(old, fresh) {
+  const children = [...fresh.childNodes];
+  children.forEach((child, index) => {
+    const present = old.childNodes[index];
+    if (!present) old.append(child);
+    else if (present.isEqualNode(child)) return;
+    else if (child.nodeType === Node.ELEMENT_NODE && present.nodeName === child.nodeName) {
+      for (const { name } of [...present.attributes]) if (!child.hasAttribute(name)) present.removeAttribute(name);
+      for (const { name, value } of child.attributes) present.setAttribute(name, value);
+      morph(present, child);
+    } else present.replaceWith(child);
+  });
+  while (old.childNodes.length > children.length) old.lastChild.remove();
+}
+
+// Drawing is most of the page's work, so a chart out of sight waits until it is scrolled to.
+const outdated = new Set();
+const inSight = new WeakSet();
+const sight = new IntersectionObserver(
+  (entries) => {
+    for (const { target, isIntersecting } of entries) inSight[isIntersecting ? "add" : "delete"](target);
+    drawOutdated();
+  },
+  { rootMargin: "200px" },
+);
+
+function drawOutdated() {
+  for (const element of outdated) if (inSight.has(element) && outdated.delete(element)) cards.get(element).draw();
+}
+
+function updateCard(element, html) {
+  if (sources.get(element) === html) return;
+  const fresh = parse(html).firstChild;
+  if (!cards.has(element)) return morph(element, fresh);
+  morph(element.querySelector("header p"), fresh.querySelector("header p"));
+  cards.get(element).load(fresh.querySelector("script").textContent);
+  outdated.add(element);
+}
+
+function createCard(html) {
+  const element = document.adoptNode(parse(html).firstChild);
+  if (element.matches(".chart")) {
+    new ChartCard(element); // which draws itself once it has a width
+    sight.observe(element);
+  }
+  return element;
+}
+
+function createSection(heading) {
+  const section = document.adoptNode(parse('<section><h2></h2><div class="cards"></div></section>').firstChild);
+  section.firstChild.textContent = heading;
+  return section;
+}
+
+// Gives `parent` one child for each [key, content], in order, and keeps those that it has.
+function arrange(parent, items, create, update) {
+  const keys = new Set(items.map(([key]) => key));
+  for (const child of [...parent.children]) if (!keys.has(child.dataset.key)) child.remove();
+  items.forEach(([key, content], index) => {
+    let element = [...parent.children].find((child) => child.dataset.key === key);
+    if (element) update(element, content);
+    else element = create(key, content);
+    element.dataset.key = key;
+    if (parent.children[index] !== element) parent.insertBefore(element, parent.children[index] ?? null);
+    sources.set(element, content);
+  });
+}
+
+function fillSection(section, items) {
+  arrange(section.lastChild, items, (key, html) => createCard(html), updateCard);
+  return section;
+}
+
+function show(state) {
+  const here = JSON.stringify([choices().get("run"), choices().get("site")]);
+  if (here !== place) {
+    byId("sections").replaceChildren();
+    scrollTo(0, 0);
+  }
+  place = here;
+  document.title = `${state.title} · Covey`;
+  for (const id of ["title", "detail", "status"]) morph(byId(id), textOnly(state[id]));
+  for (const id of ["trail", "stats", "notices"]) morph(byId(id), parse(state[id]));
+  byId("status").className = `state ${state.mood}`;
+  arrange(byId("sections"), state.sections, (key, items) => fillSection(createSection(key), items), fillSection);
+  for (const [element, card] of cards) {
+    if (element.isConnected) continue;
+    card.remove();
+    sight.unobserve(element);
+    outdated.delete(element);
+  }
+  for (const box of document.querySelectorAll("input[type=checkbox]")) box.checked = box.defaultChecked;
+  const search = document.querySelector("input[type=search]");
+  if (search && search !== document.activeElement) search.value = choices().get("search") ?? "";
+  drawOutdated();
+}
+
+function textOnly(text) {
+  const fragment = document.createDocumentFragment();
+  fragment.append(text);
+  return fragment;
+}
+
+function complain(message) {
+  morph(byId("trouble"), textOnly(message));
+  byId("trouble").hidden = !message;
+}
+
+async function fetchState() {
+  const query = choices();
+  const token = new URLSearchParams(location.search).get("token");
+  if (token) query.set("token", token);
+  try {
+    const response = await fetch(`state?${query}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const text = await response.text();
+    return response.ok ? { text } : { trouble: text };
+  } catch {
+    const ended = shown.state?.mood === "finished";
+    const cause = ended ? "The run has ended, and its dashboard with it." : "The dashboard does not answer.";
+    return { trouble: `${cause} This page no longer changes. To go on looking, run: covey dashboard RUN` };
+  }
+}
+
+async function poll() {
+  clearTimeout(timer);
+  const [request, began] = [++asked, performance.now()];
+  const { text, trouble } = await fetchState();
+  if (request !== asked) return; // the reader has moved on
+  try {
+    complain(trouble ?? "");
+    if (trouble && shown.state?.mood !== "finished") {
+      byId("status").textContent = "Not updating";
+      byId("status").className = "state idle";
+      shown.text = null;
+    } else if (text && text !== shown.text) {
+      shown = { text, state: JSON.parse(text) };
+      show(shown.state);
+    }
+  } finally {
+    // A page that is slow to update waits longer, so that it stays responsive.
+    const pause = text && shown.state?.behind ? 0 : Math.max(POLL_MS, 2 * (performance.now() - began));
+    timer = setTimeout(() => document.hidden || poll(), Math.min(pause, 5 * POLL_MS));
+  }
+}
+
+function change(changes) {
+  const query = choices();
+  query.delete("page");
+  for (const [key, value] of Object.entries(changes)) query.set(key, value);
+  history.replaceState(null, "", `#${query}`);
+  poll();
+}
+
+document.addEventListener("click", ({ target }) => {
+  if (target.matches("[data-sort], [data-page]")) change(target.dataset);
+});
+document.addEventListener("input", ({ target }) => {
+  if (target.type === "search") return change({ search: target.value });
+  const ticked = [...document.querySelectorAll("input:checked")];
+  change({ runs: ticked.map((box) => box.value).join("\n") || " " });
+});
+document.addEventListener("visibilitychange", () => document.hidden || poll());
+addEventListener("hashchange", poll);
+poll();

@@ -1,0 +1,27 @@
+"""Finds mistakes in what is to watch a run, before the run has written anything."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+from covey.errors import require
+from covey.watching.address import listen_on, token_for
+
+
+def check(dashboard: str | None, tensorboard: str | None, mlflow: str | None) -> None:
+    """A tracking server is not contacted: one that is down must not keep a run from starting."""
+    if dashboard is not None:
+        with listen_on(dashboard) as listener:
+            token_for(listener.getsockname()[0])
+    for name, target in (("tensorboard", tensorboard), ("mlflow", mlflow)):
+        if target is not None:
+            require(target.strip(), f"{name} is empty. Say where it should log, or drop it.")
+            require(find_spec(name), f"{name} is not installed. Install it with: pip install 'covey[{name}]'")
+    if tensorboard is not None:
+        folder = Path(tensorboard).expanduser().absolute()
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        require(nearest.is_dir(), f"tensorboard needs a folder, and {nearest} is a file.")
+        require(
+            os.access(nearest, os.W_OK | os.X_OK),
+            f"Cannot write to {nearest}. Give tensorboard another folder.",
+        )

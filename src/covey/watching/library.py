@@ -1,0 +1,149 @@
+"""The runs that a dashboard shows. A log is read only when a page asks, and only what is new in it."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from covey.errors import require
+from covey.reports.history import History
+from covey.runs.folder import RunFolder
+from covey.watching.files import settings_of, summary_of
+from covey.watching.follower import Follower, Stamp, stamp
+
+MAX_RUNS = 200
+_MAX_DEPTH = 3
+_MAX_FOLDERS = 5000
+_DETAILED_RUNS = 4
+_SEARCH_SECONDS = 2.0
+_TASK_LINE = b'{"event": "task"'
+
+
+class LiveRun:
+    def __init__(self, path: Path, with_tasks: bool) -> None:
+        """Tasks are most of a log, and runs side by side need none of them."""
+        self.folder = RunFolder(path)
+        self.history = History()
+        self.settings: dict[str, Any] = {}
+        self.summary: dict[str, Any] | None = None
+        self.behind = False
+        self.version: tuple[Stamp, ...] = ()  # changes whenever what there is to show does
+        self._follower = Follower(self.folder.events, 0, bool if with_tasks else _is_no_task)
+        self._malformed = 0
+
+    @property
+    def unreadable(self) -> int:
+        return self._follower.unreadable + self._malformed
+
+    @property
+    def share_read(self) -> float:
+        return self._follower.offset / max(self._follower.size, 1)
+
+    @property
+    def quiet_seconds(self) -> float | None:
+        """Since the log last changed, if there is one."""
+        changed = stamp(self.folder.events)
+        return max(time.time() - changed[0] / 1e9, 0.0) if changed else None
+
+    def refresh(self, deadline: float) -> None:
+        folder = self.folder
+        stamps = (stamp(folder.config), stamp(folder.summary), stamp(folder.events))
+        if stamps == self.version[:-1] and not self.behind:
+            return
+        # The summary first: once it exists the log is complete, so a finished run never lacks its end.
+        self.settings, self.summary = settings_of(folder), summary_of(folder)
+        self.behind = True
+        while self.behind and time.monotonic() < deadline:
+            events, rewound, self.behind = self._follower.read()
+            if rewound:
+                self.history, self._malformed = History(), 0
+            for event in events:
+                try:
+                    self.history.add(event)
+                except (KeyError, TypeError, ValueError, AttributeError):
+                    self._malformed += 1
+        self.version = (*stamps, (self._follower.offset,))
+
+
+class Library:
+    def __init__(self, root: Path, is_run: bool = False) -> None:
+        """`is_run` vouches for a folder whose run has not written anything yet."""
+        self.root, self._is_run = Path(os.path.abspath(root.expanduser())), is_run
+        require(
+            os.path.exists(self.root), f"{root} does not exist. Give a run's folder, or a folder of runs."
+        )
+        require(self.root.is_dir(), f"{root} is a file. Give a run's folder, or a folder of runs.")
+        self.total = 0
+        self._paths: dict[str, Path] = {}
+        self._searched = -_SEARCH_SECONDS
+        self._outlines: dict[str, LiveRun] = {}
+        self._details: dict[Path, LiveRun] = {}
+
+    @property
+    def single(self) -> bool:
+        return self._is_run or _holds_run(self.root)
+
+    def outlines(self) -> dict[str, LiveRun]:
+        """The newest runs by name, without their tasks."""
+        self._outlines = {
+            name: self._outlines.get(name) or LiveRun(path, with_tasks=False)
+            for name, path in self._runs().items()
+        }
+        return self._outlines
+
+    def run(self, name: str) -> LiveRun | None:
+        """`name` is only ever looked up among the runs that were found, and never made into a path."""
+        path = self.root if self.single else self._runs().get(name)
+        if path is None:
+            return None
+        self._details[path] = self._details.pop(path, None) or LiveRun(path, with_tasks=True)
+        if len(self._details) > _DETAILED_RUNS:
+            del self._details[next(iter(self._details))]
+        return self._details[path]
+
+    def _runs(self) -> dict[str, Path]:
+        if time.monotonic() - self._searched >= _SEARCH_SECONDS:
+            found = sorted(
+                _runs_under(self.root), key=lambda path: stamp(RunFolder(path).config), reverse=True
+            )
+            self._paths = {_name(path.relative_to(self.root)): path for path in found[:MAX_RUNS]}
+            self.total, self._searched = len(found), time.monotonic()
+        return self._paths
+
+
+def _runs_under(root: Path) -> Iterator[Path]:
+    level, visited = [root], 0
+    for _ in range(_MAX_DEPTH):
+        parents, level = level, []
+        for folder in (folder for parent in parents for folder in _subfolders(parent)):
+            if (visited := visited + 1) > _MAX_FOLDERS:
+                return
+            if _holds_run(folder):
+                yield folder
+            else:
+                level.append(folder)
+
+
+def _subfolders(parent: Path) -> list[Path]:
+    try:
+        with os.scandir(parent) as entries:
+            return [Path(entry) for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
+    except OSError:
+        return []
+
+
+def _holds_run(path: Path) -> bool:
+    """Other tools have a config.toml too, and their settings are not the dashboard's to show."""
+    run = RunFolder(path)
+    return os.path.isfile(run.events) or (
+        os.path.isfile(run.config) and {"algorithm", "seed"} <= set(settings_of(run))
+    )
+
+
+def _name(relative: Path) -> str:
+    return relative.as_posix().encode(errors="backslashreplace").decode()
+
+
+def _is_no_task(line: bytes) -> bool:
+    return not line.startswith(_TASK_LINE)

@@ -1,0 +1,130 @@
+"""What each page of the dashboard holds: one run, one of its sites, or a folder's runs side by side."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from covey.reports.cards import notices_card, stat_card
+from covey.reports.charts.comparison import compared
+from covey.reports.charts.pace import site_phases
+from covey.reports.charts.site_scores import own_scores
+from covey.reports.escaping import shorten
+from covey.reports.figure import MAX_SERIES
+from covey.reports.headline import Stat, headline_stats, run_size, run_title, site_stats
+from covey.reports.sections import Sections, chart_cards, filled, run_sections
+from covey.reports.site_table import Browsing, link, sites_card
+from covey.reports.units import format_count
+from covey.watching.library import Library, LiveRun
+from covey.watching.run_table import runs_card
+from covey.watching.status import status_of
+
+State = dict[str, Any]
+
+_READING_SECONDS = 0.7  # for one request, so that a long log shows its progress
+_REMEMBERED_PAGES = 8
+
+
+class NotFound(Exception):
+    pass
+
+
+class Pages:
+    def __init__(self, library: Library) -> None:
+        self._library, self._lock = library, threading.Lock()
+        self._drawn: dict[object, State] = {}
+
+    def state(self, query: Mapping[str, str]) -> State:
+        """`trail`, `stats`, `notices` and the cards are HTML. The rest is plain text."""
+        with self._lock:
+            deadline = time.monotonic() + _READING_SECONDS
+            name = "" if self._library.single else query.get("run", "")
+            if not (name or self._library.single):
+                return self._folder(query, deadline)
+            if (run := self._library.run(name)) is None:
+                raise NotFound(f"There is no run named {shorten(name, 80)} in this folder.")
+            run.refresh(deadline)
+            trail = [link("All runs")] if name else []
+            label = name or self._library.root.name
+            if "site" in query:
+                trail.append(link(label, run=name))
+                draw = partial(_site_page, run, query["site"])
+            else:
+                page = query.get("page", "")
+                number = int(page) if page.isdecimal() and len(page) < 10 else 0
+                browsing = Browsing(name, query.get("search", ""), query.get("sort", ""), number)
+                draw = partial(_run_page, run, label, browsing)
+            page_state = self._remembered((tuple(query.items()), run.folder.path, run.version), draw)
+            return page_state | {"trail": " / ".join(trail), "behind": run.behind, **status_of(run)._asdict()}
+
+    def _folder(self, query: Mapping[str, str], deadline: float) -> State:
+        runs = self._library.outlines()
+        for run in runs.values():
+            run.refresh(deadline)
+        wanted = query["runs"].split("\n") if "runs" in query else runs
+        shown = sorted([name for name in wanted if name in runs][:MAX_SERIES])
+        histories = {name: runs[name].history for name in shown}
+        charts = self._remembered(
+            tuple((name, runs[name].version) for name in shown),
+            lambda: chart_cards(compared(histories, metric) for metric in ("accuracy", "loss")),
+        )
+        sections = {"Learning": charts, "Runs": {"runs": runs_card(runs, shown, self._library.total)}}
+        live = sum(status_of(run).mood == "live" for run in runs.values())
+        detail = format_count(self._library.total, "run") if runs else "No runs yet. New ones appear here."
+        return _page(self._library.root.name or "Runs", detail, [], filled(sections)) | {
+            "trail": "",
+            "behind": any(run.behind for run in runs.values()),
+            "status": f"{live:,} running" if live else "None running",
+            "mood": "live" if live else "idle",
+        }
+
+    def _remembered(self, key: object, draw: Callable[[], State]) -> State:
+        """So that a run at rest costs nothing, however many browsers ask."""
+        self._drawn[key] = self._drawn.pop(key, None) or draw()
+        if len(self._drawn) > _REMEMBERED_PAGES:
+            del self._drawn[next(iter(self._drawn))]
+        return self._drawn[key]
+
+
+def _run_page(run: LiveRun, label: str, browsing: Browsing) -> State:
+    history = run.history
+    title = run_title(history) if history.start else label
+    if history.start:
+        detail = f"{label} · {run_size(history)}"
+    elif "listen" in run.settings:
+        detail = f"Training begins when {format_count(run.settings.get('clients', 0), 'site')} have joined."
+    else:
+        detail = "Training has not begun."
+    if run.unreadable:
+        detail += f" · {format_count(run.unreadable, 'unreadable line')} of the log left out"
+    stats = headline_stats(history, None if run.behind else run.summary) if history.start else []
+    sections = run_sections(history, run.settings, sites_card(history, browsing))
+    return _page(title, detail, stats, sections) | {"notices": notices_card(history)}
+
+
+def _site_page(run: LiveRun, name: str) -> State:
+    history = run.history
+    if (site := history.sites.get(name)) is None:
+        return _page(name, f"The log has no {history.member} of this name so far.", [], {})
+    sections = {
+        "Learning": chart_cards(own_scores(history, site, metric) for metric in ("accuracy", "loss")),
+        "Time": chart_cards([site_phases(history, site)]),
+    }
+    about = [site.state, site.reason, *(str(site.about.get(key, "")) for key in ("framework", "device"))]
+    about += [
+        format_count(site.about[f"{noun}s"], noun)
+        for noun in ("parameter", "example")
+        if f"{noun}s" in site.about
+    ]
+    return _page(name, " · ".join(filter(None, about)), site_stats(history, site), filled(sections))
+
+
+def _page(title: str, detail: str, stats: list[Stat], sections: Sections) -> State:
+    return {
+        "title": shorten(title, 200),
+        "detail": shorten(detail, 500),
+        "stats": "".join(map(stat_card, stats)),
+        "notices": "",
+        "sections": [[heading, list(cards.items())] for heading, cards in sections.items()],
+    }

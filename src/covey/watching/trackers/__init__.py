@@ -1,0 +1,26 @@
+"""Copies a run's figures to other tools. Each library is imported only in its own sidecar process."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from covey.runs.folder import RunFolder
+from covey.watching.trackers.scalars import Scalar
+
+
+class Tracker(Protocol):
+    def write(self, scalars: list[Scalar]) -> None: ...
+
+    def close(self, outcome: str) -> None:
+        """`outcome` is `finished`, `stopped` or `failed`."""
+
+
+def open_tracker(
+    kind: str, run: RunFolder, target: str, resumed: bool, say: Callable[[str], None]
+) -> Tracker:
+    if kind == "tensorboard":
+        from covey.watching.trackers.to_tensorboard import TensorBoardTracker
+
+        return TensorBoardTracker(run, target, say)
+    from covey.watching.trackers.to_mlflow import MlflowTracker
+
+    return MlflowTracker(run, target, resumed, say)
