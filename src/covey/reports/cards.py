@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from covey.reports.bounded import Tally
+from covey.reports.charts.pace import stragglers
 from covey.reports.escaping import html_text, script_json, without_passwords
-from covey.reports.figure import Chart
+from covey.reports.figure import Chart, colour
 from covey.reports.headline import Stat
-from covey.reports.history import History
+from covey.reports.history import History, Problem
 from covey.reports.units import format_count, format_seconds, format_share
 
 MAX_REASONS = 3
@@ -73,12 +74,25 @@ def notices_card(history: History) -> str:
     return card("Notices", "", f"<ul>{items}</ul>{note}", "notices")
 
 
+def findings_card(history: History) -> str:
+    """What an operator may have to act on, for the top of a page."""
+    lines = [("orange", html_text(chart.caption))] if (chart := stragglers(history)) else []
+    unused = [(s, n) for s, n in history.statuses.most_common() if s not in ("accepted", "unfinished")]
+    if history.problems:
+        counts = ", ".join(f"{count:,} {html_text(status, 20)}" for status, count in unused)
+        tally = f"Tasks without a usable reply: {counts}. " if unused else ""
+        lines.append(("red", f"{tally}Latest problem: {_problem(history.problems[-1])}"))
+    items = "".join(
+        f'<li><i class="dot" style="background:{colour(c)}"></i><p>{t}</p></li>' for c, t in lines
+    )
+    return f'<ul class="card findings">{items}</ul>' if items else ""
+
+
 def problems_card(history: History) -> str:
     if not history.problems:
         return ""
     items = "".join(
-        f"<li><span><b>{html_text(problem.name, 64)}</b> {html_text(problem.what)}"
-        f"{': ' if problem.reason else ''}{html_text(problem.reason, 300)}</span>"
+        f"<li><span>{_problem(problem)}</span>"
         f'<span class="quiet">at {html_text(format_seconds(problem.time))}</span></li>'
         for problem in reversed(history.problems)
     )
@@ -106,6 +120,11 @@ def listing(head: str, rows: str) -> str:
     """A table that scrolls sideways on a narrow screen. Both arguments are HTML."""
     table = f'<table class="listing"><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>'
     return f'<div class="scroll">{table}</div>'
+
+
+def _problem(problem: Problem) -> str:
+    reason = f": {html_text(problem.reason, 300)}" if problem.reason else ""
+    return f"<b>{html_text(problem.name, 64)}</b> {html_text(problem.what)}{reason}"
 
 
 def _reasons(reasons: Tally) -> str:

@@ -19,7 +19,7 @@ def run_sections(history: History, settings: Mapping[str, Any], sites: str) -> S
     return filled(
         {
             "Learning": drawn.pop("Learning"),
-            f"{history.member.capitalize()}s": {"sites": sites},
+            f"{history.member.capitalize()}s": {"sites": sites, **drawn.pop("Sites")},
             "Time and traffic": drawn.pop("Time and traffic"),
             "Outcomes": {"outcomes": outcomes_card(history), "problems": problems_card(history)},
             **drawn,

@@ -97,7 +97,8 @@ class Library:
         path = self.root if self.single else self._runs().get(name)
         if path is None:
             return None
-        self._details[path] = self._details.pop(path, None) or LiveRun(path, with_tasks=True)
+        known = self._details.pop(path, None)
+        self._details[path] = known or LiveRun(path, with_tasks=True)
         if len(self._details) > _DETAILED_RUNS:
             del self._details[next(iter(self._details))]
         return self._details[path]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from covey.reports.cards import notices_card, stat_card
+from covey.reports.cards import findings_card, notices_card, stat_card
 from covey.reports.charts.comparison import compared
 from covey.reports.charts.pace import site_phases
 from covey.reports.charts.site_scores import own_scores
@@ -81,7 +81,8 @@ class Pages:
 
     def _remembered(self, key: object, draw: Callable[[], State]) -> State:
         """So that a run at rest costs nothing, however many browsers ask."""
-        self._drawn[key] = self._drawn.pop(key, None) or draw()
+        known = self._drawn.pop(key, None)
+        self._drawn[key] = known or draw()
         if len(self._drawn) > _REMEMBERED_PAGES:
             del self._drawn[next(iter(self._drawn))]
         return self._drawn[key]
@@ -100,7 +101,7 @@ def _run_page(run: LiveRun, label: str, browsing: Browsing) -> State:
         detail += f" · {format_count(run.unreadable, 'unreadable line')} of the log left out"
     stats = headline_stats(history, None if run.behind else run.summary) if history.start else []
     sections = run_sections(history, run.settings, sites_card(history, browsing))
-    return _page(title, detail, stats, sections) | {"notices": notices_card(history)}
+    return _page(title, detail, stats, sections) | {"notices": findings_card(history) + notices_card(history)}
 
 
 def _site_page(run: LiveRun, name: str) -> State:

@@ -9,7 +9,7 @@ const CONFIG = {
   typesetMath: false,
   doubleClick: "reset",
 };
-const DEFAULT_HEIGHT = 340;
+const DEFAULT_HEIGHT = Number(document.body.dataset.chartHeight ?? 340);
 const darkScheme = matchMedia("screen and (prefers-color-scheme: dark)");
 const narrowScreen = matchMedia("(max-width: 640px)");
 const touchScreen = matchMedia("(hover: none)");

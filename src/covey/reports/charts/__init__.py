@@ -15,8 +15,9 @@ from covey.reports.figure import Chart
 from covey.reports.history import History
 
 CHARTS: dict[str, list[Callable[[History], Chart | None]]] = {
-    "Learning": [accuracy, loss, site_accuracy, site_loss],
-    "Time and traffic": [stragglers, phases, timeline, time_spent, traffic],
+    "Learning": [accuracy, loss],
+    "Sites": [stragglers, phases, site_accuracy, site_loss],
+    "Time and traffic": [timeline, time_spent, traffic],
     "Data": [label_mix, drift_diversity],
     "Merging": [staleness, merge_shares, trained_channels, density],
 }

@@ -35,7 +35,7 @@ def compared(runs: Mapping[str, History], metric: str) -> Chart | None:
         ]
         layout = {"height": 420, "xaxis": progress.layout, "yaxis": y_axis, "hovermode": "x unified"}
         views[progress.name] = Figure(lines, layout)
-    return Chart(metric.capitalize(), f"On {' or '.join(sorted(sources))} data.", views)
+    return Chart(metric.capitalize(), f"Of each ticked run, on {' or '.join(sorted(sources))} data.", views)
 
 
 def _most_telling(history: History, metric: str) -> tuple[str, list[Point]] | None:

@@ -95,6 +95,7 @@ def _rows(
     unit, names = fine_time_unit(max(map(sum, seconds))), categories(site.name for site in sites)
     across = {"orientation": "h", "y": names, "width": min(0.14 * len(sites) + 0.1, 0.7)}
     layout = _stacked("y unified") | {
+        "height": 270 if len(sites) <= 8 else 330,
         "xaxis": axis(f"{title} ({unit.symbol})", showgrid=True),
         "yaxis": {
             "type": "category",
