@@ -13,8 +13,9 @@ test: install
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2
 
-test-all: install
-	$(BIN)/pytest -q -n 2 -m heavy
+test-all: .venv/extras .venv-mindspore/installed
+	$(BIN)/pytest -q -n 2 -m 'heavy and not mindspore'
+	.venv-mindspore/bin/pytest -q -m mindspore tests/learners/test_conformance.py
 
 format: install
 	$(BIN)/ruff check --fix .
@@ -26,4 +27,14 @@ install: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Covey needs Python 3.11 or later. Name one, as in: make demo PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv/extras: .venv/installed
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[all-tests]'
+	touch $@
+
+# MindSpore needs NumPy 1, and the other extras NumPy 2.
+.venv-mindspore/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-mindspore
+	.venv-mindspore/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[mindspore]' pytest
 	touch $@

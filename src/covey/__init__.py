@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from covey.core.local import Local
     from covey.core.plan import Plan
     from covey.runs.compact import load_compact
+    from covey.watching import dashboard
 
 __all__ = [
     "CoveyError",
@@ -25,6 +26,7 @@ __all__ = [
     "RunError",
     "SiteResult",
     "algorithms",
+    "dashboard",
     "invitations",
     "invite",
     "join",
@@ -43,6 +45,7 @@ _HOMES = {
     "run": "api",
     "resume": "api",
     **dict.fromkeys(("serve", "invite", "invitations", "revoke", "join"), "api.federation"),
+    "dashboard": "watching",
     "report": "api.reporting",
     "SiteResult": "api.joining",
     "Result": "api.result",

@@ -13,7 +13,7 @@ from toy import Federation, quadratic_client
 import covey
 from covey import InputError, Local, Plan
 from covey.api.session import Session
-from covey.core.events import Stepped, Woken
+from covey.core.events import Enrolled, Stepped, Woken
 from covey.core.privacy import Secret
 from covey.parts import Buffered, Poisson, Privacy, Rounds
 from covey.runs.accounting import calibrated, spent
@@ -151,3 +151,15 @@ def test_a_crash_forgets_no_step_that_was_seen(run, tmp_path, monkeypatch, plan)
 def test_refusals(run, settings, message):
     with pytest.raises(InputError, match=message):
         run(**{"epsilon": 2, **PICTURES, **settings})
+
+
+def test_a_client_that_leaves_does_not_spend_the_budget():
+    run = federation(Rounds(3), np.ones((3, 2)), Privacy(noise=1, limit=5)).run(2)
+    run.server.handle(Enrolled(0, 0), run.now)
+    assert not run.server.exhausted
+    assert run.run(3).server.exhausted
+
+
+def test_a_mask_from_elsewhere_is_refused():
+    with pytest.raises(InputError, match="a given mask"):
+        Plan(Rounds(1), view=covey.parts.Mask(covey.parts.Given({})), privacy=Privacy(noise=1))

@@ -167,3 +167,9 @@ def test_a_clocks_error_moves_time_between_download_and_upload_only(error):
     download, compute, upload = timing.phases(10, 11 + error, 14 + error, 16)
     assert (compute, download + upload) == (3, 3)
     assert download == min(max(1 + error, 0), 3)
+
+
+@pytest.mark.parametrize("claim", ['"correct": 2', '"correct": -1', '"loss_sum": 1.7e308'])
+def test_impossible_scores_are_refused(claim):
+    with pytest.raises(InvalidMessage, match="cannot be true"):
+        protocol.parsed(protocol.Scored, f'{{"examples": 1, {claim}}}'.encode())

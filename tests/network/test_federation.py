@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from sites import SHARDS, TEST, Venue, arrays, until
+from sites import SHARDS, TEST, Venue, arrays, background, until
 from small import bits, blobs, tiny
 from torch import nn
 
@@ -18,6 +18,7 @@ from covey.network import protocol
 from covey.network.invitation import Invitation
 from covey.network.link import Link
 from covey.network.site import Site
+from covey.runs.trees import load_tree, save_tree
 
 PHASES = ("download", "compute", "upload", "waiting", "server")
 PLANS = {
@@ -212,3 +213,62 @@ def test_when_every_site_fails_the_server_says_why_and_frees_its_port(venue):
     socket.create_server(
         ("127.0.0.1", int(Invitation.read(venue.invitation("client_0")).address.split(":")[1]))
     ).close()
+
+
+def test_a_run_that_ends_on_the_clock_still_hands_out_its_model(venue):
+    result, sites = venue.complete(test=TEST, max_seconds=0.7)
+    assert result.summary["stopped_by"] == "max_seconds"
+    assert all(bits(site) == bits(result) for site in sites)
+
+
+def test_resuming_a_finished_run_serves_only_a_site_that_lacks_the_model(venue):
+    first = venue.complete(local_layers="last", holdout=0.2, rounds=3)[0].summary
+    assert covey.resume(venue.run, progress=False).summary["accuracy"] == first["accuracy"]
+    record = venue.run / "network/handed-out.safetensors"
+    version, scores = load_tree(record)
+    save_tree(record, [version, [pair for pair in scores if pair[0] != "client_1"]])
+    server = background(covey.resume, venue.run, progress=False)
+    assert venue.join("client_1", out=venue.folder / "afresh").result(30).accuracy is not None
+    assert not [event for event in server.result(30).events("notice") if "Away" in event["message"]]
+
+
+def test_a_server_without_data_waits_for_sites_that_agree_and_takes_numbers_as_positions(venue, capsys):
+    (x, y), names = SHARDS["client_1"], np.array(["cat", "dog", "fox"])
+    venue.serve(clients=2, rounds=1, progress=True)
+    wrong, named = venue.join("a", (x[:, :5], y)), venue.join("b", (x, names[y]), share="class-names")
+    until(lambda: "a with shape (5,) and classes" in capsys.readouterr().out)
+    venue.join("c", (x, y)).result(60), named.result(60)
+    assert venue.server.result(60).events("start")[0]["classes"] == list(names)
+    assert wrong.exception(60)
+
+
+def test_sites_measure_the_statistics_of_a_sliced_model_if_the_server_cannot(venue):
+    _, sites = venue.complete(algorithm="heterofl", width=0.5, norm="batch", rounds=4, site={"test": TEST})
+    assert all(site.accuracy > 0.9 for site in sites)
+    assert (arrays(sites[0])["norm1.running_var"] != arrays(venue.run)["norm1.running_var"]).any()
+
+
+def test_work_set_for_a_site_or_a_framework_is_the_same_in_simulation(venue, run):
+    own = "torch:batch_size=10, client_1:local_steps=2, Client_2:local_epochs=2, client_2:lr=0.2"
+    settings = {"test": TEST, "rounds": 2, "per_site": own, "milestones": 1, "algorithm": "fednova"}
+    real, simulated = venue.complete(**settings)[0], run(model="mlp", data=SHARDS, **settings)
+    for result in (real, simulated):
+        work = {
+            task["name"]: (task["steps"], round(task["lr"], 9))
+            for task in result.events("task")
+            if task["round"] == 2
+        }
+        assert work == {"client_0": (4, 0.005), "client_1": (2, 0.005), "client_2": (12, 0.02)}
+    for entry, message in (
+        ("jax:momentum=0", "Unknown setting"),
+        ("lr=1", "WHO:SETTING"),
+        ("x:lr=1", "neither a client"),
+    ):
+        with pytest.raises(InputError, match=message):
+            run(model="mlp", data=SHARDS, test=TEST, per_site=entry)
+
+
+def test_a_site_can_test_after_training(venue):
+    tasks = venue.complete(rounds=1, test_locally=True, lr=0.2, site={"test": TEST})[0].events("task")
+    assert len(tasks) == 3
+    assert all(task["trained_loss"] < task["held_out_loss"] for task in tasks)

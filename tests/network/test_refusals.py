@@ -119,6 +119,7 @@ def test_bad_replies_are_rejected_and_the_model_is_untouched(venue, run, monkeyp
     spoilers = {
         "NaN or infinity": lambda reply: changed(reply, **{bias: (np.full(3, np.inf, np.float32),)}),
         r"float32 (4,), where": lambda reply: changed(reply, **{bias: (np.zeros(4, np.float32),)}),
+        "beyond 1e+18": lambda reply: changed(reply, **{bias: (np.full(3, 3e38, np.float32),)}),
         "claims 1000000000 examples": lambda reply: replace(reply, examples=10**9),
         "unknown tensor": lambda reply: changed(reply, **{"os.system": (np.zeros(1),)}),
         "at most": lambda reply: changed(reply, **{bias: (np.zeros(10**6),)}),
@@ -131,10 +132,10 @@ def test_bad_replies_are_rejected_and_the_model_is_untouched(venue, run, monkeyp
         return next(left)(reply) if reply.examples == 90 else reply, score
 
     monkeypatch.setattr(Workbench, "perform", spoiling)
-    real = venue.complete({name: SHARDS[name] for name in ("client_0", "client_1")}, test=TEST, rounds=6)[0]
+    real = venue.complete({name: SHARDS[name] for name in ("client_0", "client_1")}, test=TEST, rounds=7)[0]
     for reason, task in zip(spoilers, venue.events("task", name="client_1"), strict=True):
         assert (task["status"], reason in task["reason"]) == ("rejected", True)
-    alone = run(model="mlp", data={"client_0": SHARDS["client_0"]}, test=TEST, rounds=6)
+    alone = run(model="mlp", data={"client_0": SHARDS["client_0"]}, test=TEST, rounds=7)
     for name, values in arrays(alone).items():
         np.testing.assert_allclose(arrays(real)[name], values, atol=1e-6)
 

@@ -82,3 +82,11 @@ def test_running_statistics_stay_positive_and_move(run):
 def test_refusals(run, settings, message):
     with pytest.raises(InputError, match=message):
         run(**BLOBS, **settings)
+
+
+@pytest.mark.parametrize("plan", [{}, {"schedule": "poisson"}, {"buffer": 5}])
+def test_a_step_never_has_too_few_clients_for_its_merge(run, plan):
+    faults = {"faulty": 0.2, "fault": "scaled:-100", "failure": 0.2, "fleet": "edge"}
+    result = run(model="mlp", clients=5, rounds=8, lr=0.1, merge="trimmed-mean", **faults, **plan, **BLOBS)
+    assert result.summary["tasks"]["lost"] > 3
+    assert result.accuracy > 0.9

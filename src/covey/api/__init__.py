@@ -26,15 +26,18 @@ def run(source: PathLike | None = None, /, *, progress: bool = True, **settings:
     - `data`: an `(x, y)` pair of arrays, or a list or dictionary of pairs, one for each client. `test` is
       then the server's pair.
     - `algorithm`: a recipe or a `Plan`.
+
+    `callback` is called with each record of the event log, in a thread that never holds training up.
     """
     given = respelled(settings)
-    if source is None and given.keys() <= {"out", *PLACEMENT}:
+    if source is None and given.keys() <= {"out", "callback", *PLACEMENT}:
         source = "demo"
     base, given, folder = opened(source, given)
     if networked := sorted(given.keys() & set(NETWORK)):
         raise InputError(f"{', '.join(networked)} belongs to a real server. Use `covey serve`, or drop it.")
-    if base.pop("listen", None) and base.get("data") == "none":  # a real run's settings can be simulated
-        require("data" in given, "That server had no data. Give --data to simulate its plan.")
+    if "listen" in base:  # a real run's settings can be simulated
+        require(base.get("data") != "none" or "data" in given, "That server had no data. Give --data.")
+        base.pop("partition", None)
     base = {name: value for name, value in base.items() if name not in NETWORK}
     return launch(gather(base, given), folder, resuming=False, progress=progress)
 
@@ -53,7 +56,7 @@ def resume(folder: PathLike, /, *, progress: bool = True, **settings: Any) -> Re
     The keywords may change when it stops and where it runs. A run that was given objects needs them again.
     """
     found, given = RunFolder.existing(Path(folder)), respelled(settings)
-    if fixed := sorted(given.keys() - {*CHANGEABLE, *LOCATIONS, "algorithm", "test"}):
+    if fixed := sorted(given.keys() - {*CHANGEABLE, *LOCATIONS, "algorithm", "test", "callback"}):
         raise InputError(
             f"{', '.join(fixed)} cannot be given on a resume, which can change only {', '.join(CHANGEABLE)}."
         )

@@ -17,6 +17,7 @@ from covey.loading import locate
 from covey.models import MODELS, describe_network
 from covey.runs import spelling
 from covey.runs.accounting import calibrated
+from covey.runs.per_site import PerSite
 from covey.runs.planning import build_plan, plan_settings, ready_made_path
 from covey.runs.settings import Settings
 from covey.simulation.faults import Fault, faulty_clients
@@ -65,11 +66,17 @@ def planned(request: Request, settings: Settings, clients: int, active: int) -> 
         rounds = _ROUNDS_FOR_A_TARGET if settings.target_accuracy else _DEFAULT_ROUNDS
         settings = settings.model_copy(update={"rounds": rounds})
     algorithm = request.algorithm
+    PerSite.parse(settings.per_site)  # so that a mistake is reported before any wait
     plan = algorithm if isinstance(algorithm, Plan) else build_plan(settings, algorithm, clients)
     require(
         plan.schedule.per_round <= clients,
         f"per_round is {plan.schedule.per_round}, and there are only {clients} clients. "
         "Lower --per-round, or raise --clients.",
+    )
+    distinct = plan.merge.fewest if plan.schedule.synchronous else plan.schedule.step_replies
+    require(
+        plan.merge.fewest == 1 or distinct <= active,
+        f"A step of this merge needs {distinct} different clients, and {active} have data. Lower buffer.",
     )
     plan = calibrated(plan, settings.rounds, active)
     return settings.model_copy(update=plan_settings(plan)), plan

@@ -1,7 +1,7 @@
 """`serve`, `invite` and `join`, which the commands call too."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from covey.api.server_data import NO_DATA
 from covey.api.serving import DEFAULT_LISTEN, launch_server
 from covey.core.plan import Plan
 from covey.errors import require
+from covey.learners.frameworks import framework_named
 from covey.network.invitation import Invitation
 from covey.network.protocol import split_address
 from covey.network.registry import Invited, Registry
@@ -63,6 +64,8 @@ def join(
     out: PathLike | None = None,
     share: Collection[str] = (),
     samples: PathLike | None = None,
+    framework: str = "torch",
+    names: Mapping[str, str] | None = None,
     device: str = "cpu",
     address: str | None = None,
     memory_mb: float | None = None,
@@ -73,13 +76,16 @@ def join(
 
     `data` is a path or an `(x, y)` pair, and `test` the site's held-out pair. `model` and `algorithm` are
     needed if the server's are not built in. `share` names what the site agrees to send besides updates and
-    metrics. It gives up after `patience` seconds without a server, or never.
+    metrics. It gives up after `patience` seconds without a server, or never. `framework` is torch, mindspore
+    or jax, and `names` gives the server's names for any layers of such a model that cannot be matched.
     """
     credential = Invitation.read(Path(invitation).expanduser())
     address = address or credential.address
     split_address(address, "--address")
     require(memory_mb is None or 0 < memory_mb < 1e12, f"memory_mb must be above 0, not {memory_mb}.")
     require(patience is None or patience >= 0, f"patience must be 0 seconds or more, not {patience}.")
+    library = framework_named(framework)
+    library.require_installed()
     given = {"model": model, "algorithm": algorithm}
     own = given | anchored({key: value for key, value in given.items() if isinstance(value, str)}, Path.cwd())
     recipe = named_recipe(own["algorithm"]) if isinstance(algorithm, str) else algorithm
@@ -103,6 +109,8 @@ def join(
         recipe,
         os.fspath(samples) if samples else None,
         consent,
+        library,
+        names or {},
         device,
         memory_mb,
         say,

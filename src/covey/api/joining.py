@@ -1,9 +1,9 @@
 """Puts a site together: its data, its own code, and its consent."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from covey.api.experiment import model_of
 from covey.core.plan import Plan
 from covey.data import Dataset, from_arrays, load
 from covey.errors import InputError, require
+from covey.learners.frameworks import Framework, Hosting
 from covey.network import site_data
 from covey.network.agreement import CLASS_NAMES, READY_MADE, accept, disclosure
-from covey.network.description import require_same_model, schema_of
+from covey.network.description import agrees, require_same_model, schema_of
 from covey.network.protocol import Description, Profile, Terms
 from covey.network.site_folder import SiteFolder
 from covey.network.workbench import Workbench
@@ -50,6 +51,8 @@ class Premises:
     algorithm: Recipe | Plan | None
     samples: str | None
     share: Collection[str]
+    framework: Framework
+    names: Mapping[str, str]
     device: str
     memory_mb: float | None
     say: Callable[[str], None]
@@ -90,7 +93,7 @@ class Premises:
             instance=self.folder.instance,
             examples=len(site_data.split(dataset, settings.holdout, settings.seed)[0]),
             problem=problem if terms.asks_problem else None,
-            framework="torch",
+            framework=self.framework.name,
             device=self.device,
             memory_mb=self.memory_mb,
         )
@@ -111,6 +114,8 @@ class Premises:
             "The server trains a model of its own, and cannot send code. Get it from the operator, and "
             "name it with --model file.py:factory.",
         )
+        built_in = self.model is None or (isinstance(self.model, str) and ":" not in self.model)
+        self.framework.require_support(plan, built_in)
         naming = not terms.knows_classes and site_data.has_named_classes(self.dataset(settings.regression))
         usual, special = disclosure(plan, naming)
         if self._shown is None or not {*usual, *special.values()} <= self._shown:
@@ -129,9 +134,6 @@ class Premises:
         return settings, plan
 
     def _prepared(self, description: Description) -> Workbench:
-        from covey.learners.torch.source import ModelSource
-        from covey.learners.torch.survey import check_devices, survey
-
         (settings, plan), problem = self._agreed(description.terms), description.problem
         require(
             self.samples or settings.synthetic != READY_MADE,
@@ -146,13 +148,15 @@ class Premises:
             own = model_of(_naming(settings, own), None, problem.input_shape, problem.outputs)[1]
         elif own is None:
             own = model_of(settings, None, problem.input_shape, problem.outputs)[1]
-        check_devices((self.device,))
-        source, view = ModelSource(own, problem.input_shape, problem.outputs, settings.seed), plan.view
-        batch = data.train.take(np.arange(4) % len(data.train))
-        model = survey(source, batch, plan.local, view.cuts_channels, view.replaces_kernels, view.shrinks)[0]
+        batch, schema = data.train.take(np.arange(4) % len(data.train)), schema_of(description)
+        fits = partial(agrees, description=description)
+        model = self.framework.host(
+            Hosting(own, schema, problem.outputs, batch, plan, settings.seed, self.device, fits, self.names)
+        )
         require_same_model(model, description)
-        schema = plan.schema_for(schema_of(description))
-        return Workbench(plan, schema, model, self.device, data, self.folder, settings.eval_batch_size)
+        return Workbench(
+            plan, plan.schema_for(schema), model, self.device, data, self.folder, settings.eval_batch_size
+        )
 
 
 def _naming(settings: Settings, model: str) -> Settings:

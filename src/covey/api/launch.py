@@ -11,9 +11,12 @@ from covey.api.progress import Display
 from covey.api.request import Request
 from covey.api.result import Result
 from covey.api.session import Session
+from covey.api.watchers import check_watchers, watched
 from covey.data import FederatedData
+from covey.errors import InputError
 from covey.runs.folder import RunFolder
 from covey.runs.log import Record
+from covey.runs.per_site import PerSite
 from covey.runs.store import ClientStore
 from covey.simulation.blocks import block_size
 from covey.simulation.engines.base import Engine
@@ -29,6 +32,7 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
     began = time.perf_counter()
     with ExitStack() as stack:
         reserve(stack, folder, resuming)
+        check_watchers(request.settings)
         experiment = prepare_experiment(request)
         settings, data, fleet = experiment.settings, experiment.data, experiment.fleet
         engine = stack.enter_context(closing(_engine(experiment)))
@@ -38,6 +42,11 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
             data.sizes, fleet, memory, block_size(experiment.plan, schema, data.sizes), folder
         )
         notices, saved = ground.notices(memory), last_checkpoint(folder, settings)
+        if settings.per_site:
+            per_site = PerSite.parse(settings.per_site)
+            for stranger in per_site.strangers([data.name(client) for client in range(data.clients)]):
+                raise InputError(f"per_site names {stranger}, which is neither a client nor a framework.")
+            server.workload_of = lambda client: per_site.workload(data.name(client), "torch")
         if experiment.faults:
             notices.append(f"{len(experiment.faults):,} of the clients are faulty ({settings.fault}).")
         engine.start(Setup(server.intake, model, ground.frozen, data, experiment.faults))
@@ -47,6 +56,7 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
         display = stack.enter_context(Display(settings)) if progress else None
         if display:
             display.say(_headline(experiment, schema.parameters, resuming))
+        stack.enter_context(watched(request, folder.path, display.say if display else lambda line: None))
         store = ClientStore(folder.clients, schema, (settings.state_memory_mb or 0) * 1e6)
         simulator = Simulator(server, engine, store, experiment.fleet, settings.server_gflops, data.name)
         show = display.show if display else lambda record: None

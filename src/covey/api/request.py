@@ -1,6 +1,7 @@
 """What the user asked for: checked settings, and any Python objects that stand in for some of them."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,12 +30,14 @@ class Request:
     model: Any = None
     data: Any = None
     test: Any = None
+    callback: Callable[[dict[str, Any]], object] | None = None
 
 
 def gather(base: Values, given: Values) -> Request:
     """`given` overrides `base`, and may hold objects."""
     given = respelled(given)
-    test = given.pop("test", None)
+    test, callback = given.pop("test", None), given.pop("callback", None)
+    require(callback is None or callable(callback), "callback is a function, which is given each event.")
     if test is not None and (base | given).get("listen"):
         given.setdefault("data", test)  # a real server needs no other
     objects = {key: given[key] for key in _OBJECTS if not isinstance(given.get(key, ""), str | os.PathLike)}
@@ -60,4 +63,4 @@ def gather(base: Values, given: Values) -> Request:
     else:
         require(callable(algorithm), f"An algorithm is a name, a recipe or a Plan, not {algorithm!r}.")
     settings = validated(values, None if isinstance(algorithm, Plan) else algorithm)
-    return Request(settings, algorithm, objects.get("model"), objects.get("data"), test)
+    return Request(settings, algorithm, objects.get("model"), objects.get("data"), test, callback)

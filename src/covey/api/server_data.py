@@ -22,6 +22,7 @@ class ServerData:
     problem: Problem | None  # None until the sites have told
     classes: tuple[str, ...]  # as set by the operator
     test: Examples | None = None
+    notices: tuple[str, ...] = ()
 
     def settled(self, told: Problem) -> "ServerData":
         return ServerData(_with_classes(told, self.classes), self.classes)
@@ -38,7 +39,7 @@ class ServerData:
         pool, rows = Examples(x, y), np.tile(np.arange(len(x)), clients)
         training = Shares(pool, Groups.cut(rows, np.full(clients, len(x))))
         nothing = Shares(pool, Groups.cut(rows[:0], np.zeros(clients, np.int64)))
-        return FederatedData("natural", training, nothing, self.test, problem.classes)
+        return FederatedData("natural", training, nothing, self.test, problem.classes, notices=self.notices)
 
 
 def server_data(request: Request) -> ServerData:
@@ -70,7 +71,12 @@ def server_data(request: Request) -> ServerData:
         f"input_shape differs from the data's, {problem.input_shape}.",
     )
     test = dataset.test or (None if dataset.natural else dataset.train)
-    return ServerData(problem, classes, aligned(test, dataset, problem, "The test set") if test else None)
+    notices = ("The server evaluates on all of its data, which has no separate test set.",) * (
+        test is dataset.train and request.data is None
+    )
+    return ServerData(
+        problem, classes, aligned(test, dataset, problem, "The test set") if test else None, notices
+    )
 
 
 def _with_classes(problem: Problem, classes: tuple[str, ...]) -> Problem:

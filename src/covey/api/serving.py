@@ -16,6 +16,9 @@ from covey.api.request import Request
 from covey.api.result import Result
 from covey.api.server_data import ServerData, server_data
 from covey.api.session import Session
+from covey.api.watchers import check_watchers, watched
+from covey.core.schema import Role
+from covey.data.naming import listed
 from covey.errors import InputError, require
 from covey.network import lobby
 from covey.network.agreement import terms_of
@@ -28,6 +31,7 @@ from covey.network.members import Member
 from covey.network.protocol import Problem, split_address
 from covey.network.registry import Office, Registry
 from covey.runs.folder import RunFolder
+from covey.runs.per_site import PerSite
 from covey.runs.settings import Settings
 from covey.runs.store import ClientStore
 from covey.runs.trees import load_tree, save_tree
@@ -44,6 +48,7 @@ Say = Callable[[str], None]
 def launch_server(request: Request, folder: RunFolder | None, resuming: bool, progress: bool) -> Result:
     with ExitStack() as stack:
         reserve(stack, folder, resuming)
+        check_watchers(request.settings)
         clients, known = _checked(request.settings), server_data(request)
         if known.problem is None and folder and folder.problem.exists():
             known = known.settled(Problem(**load_tree(folder.problem)))
@@ -71,6 +76,7 @@ def launch_server(request: Request, folder: RunFolder | None, resuming: bool, pr
         display = stack.enter_context(Display(settings)) if progress else None
         say: Say = display.say if display else lambda line: None
         say(f"Listening on {listen}. Invite a site with: covey invite {folder.path} NAME")
+        stack.enter_context(watched(request, folder.path, say))
         try:
             with Interrupts().immediate(f"Stopped. Continue with: covey resume {folder.path}"):
                 if ground is None:
@@ -184,9 +190,16 @@ def _drivers(
     server = ground.server(sizes, fleet, memory, 1, folder)
     ground.write(folder, server)
     engine, notices = InlineEngine(settings.device[0]), ground.notices(memory)
+    if strangers := PerSite.parse(settings.per_site).strangers([member.name for member in members]):
+        notices.append(f"per_site names {listed(strangers)}, which no site or framework is called so far.")
     if data.test:
         engine.start(Setup(server.intake, ground.model, ground.frozen, data))
     else:
+        if ground.experiment.plan.view.recalibrates and ground.schema.names(Role.STATISTIC):
+            notices.append(
+                "Without a test set, each site measures the final model's running statistics on its own "
+                "data. The server's copy has the averaged ones, which fit the full model less well."
+            )
         notices.append("The server evaluates on no test set. Any accuracy is from the sites' held-out data.")
     store = ClientStore(folder.clients, ground.schema, (settings.state_memory_mb or 0) * 1e6)
     coordinator = Coordinator(server, list(members), gateway.seats, journal, store, replay, settings, say)

@@ -127,7 +127,7 @@ class Session:
         for client in np.flatnonzero(server.roster.trained).tolist() if server.schema.local else ():
             if own := evaluator.local_layers(client):
                 self._folder.write_local_layers(client, own)
-        self._record(driver.hand_out(weights, self._interrupts.allowed))
+        self._record(driver.hand_out(weights, bool(self._data.test), self._interrupts.allowed))
         if (held_out := driver.held_out()) and held_out.examples:
             self._evaluate()  # again, now that the sites have scored the final model
         if compact := server.plan.view.compact(server.schema, server.state.view, weights):

@@ -35,6 +35,7 @@ def serve(
     seed: flags.Seed = None,
     listen: flags.Listen = None,
     out: flags.Out = None,
+    dashboard: flags.Dashboard = False,
     assignments: flags.Set = None,
 ) -> None:
     """Run a real server, which waits for --clients sites. --data is optional, and only for evaluation."""
@@ -92,6 +93,10 @@ def join(
         list[str] | None, _option("SHARE", "WHAT", "Agree to send this too, such as synthetic.")
     ] = None,
     samples: Annotated[str | None, _option("SAMPLES", "PATH", "Ready-made synthetic samples.")] = None,
+    framework: Annotated[str, _option("FRAMEWORK", "NAME", "torch (default), mindspore or jax.")] = "torch",
+    map: Annotated[
+        list[str] | None, _option("MAP", "YOURS=THEIRS", "The server's name for one of your layers.")
+    ] = None,
     device: Annotated[str, _option("DEVICE", "DEVICE", "Where to train; cpu by default.")] = "cpu",
     address: Annotated[str | None, _option("ADDRESS", "HOST:PORT", "In place of the invitation's.")] = None,
     memory_mb: Annotated[
@@ -104,7 +109,11 @@ def join(
     """Train as one site of a real federation. Run it again to continue after a stop."""
     options = {name: value for name, value in locals().items() if name != "invitation" and value is not None}
     with reported("Stopped. Run the same command to continue."):
-        result = covey.join(invitation, **options)
+        pairs = [pair.partition("=") for pair in options.pop("map", ())]
+        require(all(all(pair) for pair in pairs), "--map takes YOURS=THEIRS, as in --map dense1=fc1.")
+        result = covey.join(
+            invitation, names={own.strip(): theirs.strip() for own, _, theirs in pairs}, **options
+        )
         score = (
             ""
             if result.accuracy is None

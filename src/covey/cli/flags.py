@@ -37,6 +37,7 @@ EvalEvery = Annotated[str | None, _flag("N", "Rounds between evaluations.")]
 Seed = Annotated[str | None, _flag("N", "The seed of every random choice.")]
 Out = Annotated[str | None, _flag("FOLDER", "A new folder for the run; by default one under ./runs.")]
 Listen = Annotated[str | None, _flag("HOST:PORT", "Where a real server listens; 127.0.0.1:7461 by default.")]
+Dashboard = Annotated[bool, typer.Option("--dashboard", help="Show the run live in a browser.")]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any other setting; see `covey list settings`."),
@@ -44,7 +45,7 @@ Set = Annotated[
 
 
 def given_settings(flags: Mapping[str, Any], assignments: list[str] | None) -> dict[str, Any]:
-    settings = {name: value for name, value in flags.items() if value is not None}
+    settings = {name: value for name, value in flags.items() if value not in (None, False)}
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
         require(equals and key.strip(), f"--set takes KEY=VALUE, as in --set clip=1, not {assignment!r}.")

@@ -8,6 +8,7 @@ import typer
 
 import covey
 from covey.cli import federation, flags
+from covey.cli.dashboard import dashboard as show_dashboard
 from covey.cli.output import conclude, reported
 
 app = typer.Typer(
@@ -61,6 +62,7 @@ def run(
     eval_every: flags.EvalEvery = None,
     seed: flags.Seed = None,
     out: flags.Out = None,
+    dashboard: flags.Dashboard = False,
     assignments: flags.Set = None,
 ) -> None:
     """Simulate a federation. With no settings, run the demo."""
@@ -80,6 +82,7 @@ def resume(
     device: flags.Device = None,
     eval_every: flags.EvalEvery = None,
     listen: flags.Listen = None,
+    dashboard: flags.Dashboard = False,
     assignments: flags.Set = None,
 ) -> None:
     """Continue a stopped run, or extend a finished one with a larger --rounds."""
@@ -88,7 +91,7 @@ def resume(
         conclude(covey.resume(folder, **flags.given_settings(named, assignments)))
 
 
-for command in (federation.serve, federation.invite, federation.join):
+for command in (federation.serve, federation.invite, federation.join, show_dashboard):
     app.command()(command)
 
 

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from covey.core import seeds
 from covey.core.examples import Array, Examples
 from covey.core.local import Local
 
 Batch = tuple[Array, Array]
+
+_MEASURED_EXAMPLES = 256
 
 
 def batch_sizes(examples: int, local: Local, needs_pairs: bool) -> list[int]:
@@ -43,6 +46,12 @@ def plain_batches(examples: Examples, size: int, local: Local) -> Iterator[Batch
     for start in range(0, len(examples), size):
         x, y = examples.take(slice(start, start + size))
         yield prepare(x, local), y
+
+
+def measuring_batch(examples: Examples, seed: int) -> Array:
+    """Stored inputs, enough to measure running statistics on."""
+    rows = seeds.stream(seed, "statistics").permutation(len(examples))
+    return examples.take(np.resize(rows, _MEASURED_EXAMPLES))[0]
 
 
 def prepare(x: Array, local: Local) -> Array:

@@ -5,6 +5,7 @@ applied only once the server has accepted the reply.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -32,6 +33,7 @@ from covey.core.slots.rule import Briefing, Debriefing, Reduction
 from covey.core.slots.stage import Call
 from covey.core.slots.view import VERSION, Projection, Selection
 from covey.core.training import train
+from covey.core.workload import adjusted
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,18 @@ def perform(
         return _Training(plan, schema, task, state).run(learner, data, test_batch)
 
 
-def planned_operations(plan: Plan, projection: Projection, examples: int) -> float:
+def planned_operations(
+    plan: Plan, projection: Projection, examples: int, work: Sequence[int] = (0, 0, 0)
+) -> float:
     """Of a task's steps, without any further pass that a rule or validation adds."""
-    trained = sum(batch_sizes(examples, plan.local, projection.schema.needs_pairs))
+    trained = sum(batch_sizes(examples, adjusted(plan.local, *work), projection.schema.needs_pairs))
     return TRAINING_OPERATIONS * projection.multiply_adds * trained
 
 
 class _Training:
     def __init__(self, plan: Plan, schema: Schema, task: Task, state: State) -> None:
         self._plan, self._schema, self._task, self._state = plan, schema, task, state
+        self._local = adjusted(plan.local, task.batch_size, task.epochs, task.steps)
         self._sides = plan.side_data(schema)
         self._edits: Edits = {}
         self._new_era = int(state.get(messages.ERA, {}).get(messages.ERA, 0)) != task.era
@@ -88,7 +93,7 @@ class _Training:
         self._received, self._start = download.tensors, download.tensors[messages.WEIGHTS]
 
     def run(self, learner: Learner, data: ClientData, test_batch: int | None) -> Finished:
-        plan, schema, task, local, start = self._plan, self._schema, self._task, self._plan.local, self._start
+        plan, schema, task, local, start = self._plan, self._schema, self._task, self._local, self._start
         buffers = unpack(RAW, self._projection, task.fields, messages.BUFFERS, schema.buffers)
         own = self._own_tensors()
         # From the real examples alone, so that a stage that adds some never adds work.
@@ -146,6 +151,11 @@ class _Training:
         if local.log_batches:
             series = {"loss": trained.losses, "accuracy": trained.correct / sizes}
             fields[messages.BATCHES] = plain({name: row.astype(np.float32) for name, row in series.items()})
+        if local.test_locally and data.held_out:
+            weights = {name: np.array(values) for name, values in trained.weights.items()}
+            after = trainer.evaluate(weights, plain_batches(data.held_out, local.batch_size, local), local)
+            fields[messages.SCORE] = plain({messages.SCORE: np.array([after.loss, after.accuracy])})
+            passes += FORWARD_OPERATIONS * after.examples
         reply = Reply(
             task=task.id,
             examples=len(data.train),
@@ -198,7 +208,7 @@ class _Training:
         elif side and side.full:
             memory = self._state.get(rule, {})
         return Briefing(
-            self._schema, self._plan.local, self._task.round, self._task.lr, self._start, received, memory
+            self._schema, self._local, self._task.round, self._task.lr, self._start, received, memory
         )
 
     def _encode(self, briefings: list[Briefing], debriefing: Debriefing) -> Fields:

@@ -52,6 +52,6 @@ class Driver(ABC):
         """What clients have reported on their held-out data, if the server cannot evaluate there itself."""
         return None
 
-    def hand_out(self, weights: Tensors, idle: Idle) -> list[Record]:
-        """Gives the clients the final model."""
+    def hand_out(self, weights: Tensors, measured: bool, idle: Idle) -> list[Record]:
+        """Gives the clients the final model. `measured` is whether the server had inputs to try it on."""
         return []

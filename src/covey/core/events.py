@@ -1,7 +1,7 @@
 """What a driver tells the server, and what the server asks of it in return."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -29,6 +29,7 @@ class Ticket:
     stage: int = TRAINING
     holds: bool = False  # whether the client has this standing selection already
     era: int = 0
+    work: Sequence[int] = (0, 0, 0)  # the client's own batch size, epochs and steps; see `workload`
 
 
 class Status(StrEnum):

@@ -9,16 +9,17 @@ from covey.core import messages
 from covey.core.batches import batch_sizes
 from covey.core.events import Dropped, Status, Ticket
 from covey.core.messages import InvalidMessage, NotFinite, Reply
-from covey.core.packing import RAW, from_plain, require_finite, unpack
+from covey.core.packing import RAW, from_plain, require_bounded, unpack
 from covey.core.plan import Plan
 from covey.core.privacy import clipped
 from covey.core.regions import Patches
 from covey.core.schema import Role, Schema, Tensors
-from covey.core.slots.codec import Codec
+from covey.core.slots.codec import Codec, expect
 from covey.core.slots.merge import Models
 from covey.core.slots.rule import Reduction, SideData
 from covey.core.slots.view import Projection
 from covey.core.tally import Sum, Tally, Update
+from covey.core.workload import adjusted
 from covey.errors import describe
 
 
@@ -66,13 +67,14 @@ class Intake:
 
     def _read(self, ticket: Ticket, reply: Reply, staleness: int) -> Update:
         plan, schema, sides = self.plan, self.schema, self.plan.side_data(self.schema)
+        local = adjusted(plan.local, *ticket.work)
         if reply.examples != ticket.examples:
             raise InvalidMessage(f"it claims {reply.examples} examples, and the client has {ticket.examples}")
-        if not 1 <= reply.steps <= len(batch_sizes(ticket.examples, plan.local, schema.needs_pairs)):
+        if not 1 <= reply.steps <= len(batch_sizes(ticket.examples, local, schema.needs_pairs)):
             raise InvalidMessage(f"it claims {reply.steps} steps")
         if not math.isfinite(reply.loss):
             raise NotFinite("the loss is NaN or infinite")
-        if unknown := set(reply.fields) - {messages.CHANGE, messages.BUFFERS, messages.BATCHES, *sides}:
+        if unknown := set(reply.fields) - {messages.CHANGE, messages.BUFFERS, *messages.LOGGED, *sides}:
             raise InvalidMessage(f"it has the unknown field {min(unknown)!r}")
         if not 0 <= reply.operations < math.inf or reply.accuracy < 0 or reply.accuracy > 1:
             raise InvalidMessage("its operations or its accuracy cannot be true")
@@ -83,13 +85,15 @@ class Intake:
                 or series.dtype != np.float32
             ):
                 raise InvalidMessage("its log of batches does not fit its steps")
+        if messages.SCORE in reply.fields:
+            expect(reply.fields[messages.SCORE].get(messages.SCORE, ()), ((2,), np.float64))
         projection = plan.view.projection(schema, ticket.selection)
 
         def read(
             codec: Codec, field: str, names: tuple[str, ...], projection: Projection = projection
         ) -> Patches:
             tensors = unpack(codec, projection, reply.fields, field, names)
-            return projection.lift_all(require_finite(field, tensors))
+            return projection.lift_all(require_bounded(field, tensors))
 
         def read_side(rule: str, side: SideData) -> Patches:
             if side.reduction is Reduction.POPULATION_MEAN and ticket.era != self.era:

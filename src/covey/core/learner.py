@@ -17,6 +17,9 @@ Change = Callable[[str, Array], Array]  # of a tensor, given its name
 Squaring = Literal["task", "step"]
 OptimizerState = dict[str, Tensors]  # by slot, such as "momentum", then by tensor name
 
+ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON = 0.9, 0.999, 1e-8
+STEP_COUNT = "count"  # the slot of Adam's
+
 # For each multiply-add of the forward pass.
 FORWARD_OPERATIONS = 2
 TRAINING_OPERATIONS = 6

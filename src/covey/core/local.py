@@ -37,6 +37,7 @@ class Local:
     mean: tuple[float, ...] = ()  # one for all channels, or one each
     std: tuple[float, ...] = ()
     log_batches: bool = False
+    test_locally: bool = False  # whether to score the trained model on the held-out data
     # Whether to validate after each epoch, and send the best one: if the last diverged, or always.
     validate_locally: Validation = "off"
 

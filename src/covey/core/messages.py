@@ -18,7 +18,9 @@ HELD = "held"  # marks a download of changes
 RESIDUAL = "residual"
 ERA = "era"
 BATCHES = "batches"
-RESERVED = (WEIGHTS, CHANGE, BUFFERS, FROZEN, LOCAL, SELECTION, HELD, RESIDUAL, ERA, BATCHES)
+SCORE = "score"  # of the trained model on held-out data
+RESERVED = (WEIGHTS, CHANGE, BUFFERS, FROZEN, LOCAL, SELECTION, HELD, RESIDUAL, ERA, BATCHES, SCORE)
+LOGGED = (BATCHES, SCORE)
 
 NO_TASK = -1
 TRAINING = -1  # in place of a stage's number
@@ -41,6 +43,10 @@ class Task:
     lr: float
     stage: int = TRAINING
     era: int = 0  # in a new one, the rules' memories start from zero at both ends
+    # In place of the plan's, unless 0.
+    batch_size: int = 0
+    epochs: int = 0
+    steps: int = 0
     fields: Fields = field(default_factory=dict)
 
 

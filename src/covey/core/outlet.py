@@ -46,8 +46,19 @@ class Outlet:
             fields[messages.LOCAL] = plain({name: published.model[name] for name in self.schema.local})
         seed = seeds.derive(self.seed, "task", ticket.client, ticket.turn)
         fields = present(fields | gifts)
+        batch_size, epochs, steps = ticket.work
         return Task(
-            ticket.task, ticket.round, ticket.last_accepted, seed, ticket.lr, era=ticket.era, fields=fields
+            ticket.task,
+            ticket.round,
+            ticket.last_accepted,
+            seed,
+            ticket.lr,
+            messages.TRAINING,
+            ticket.era,
+            batch_size,
+            epochs,
+            steps,
+            fields,
         )
 
     def _fields(self, ticket: Ticket, published: Published, held: State | None) -> Fields:

@@ -12,6 +12,8 @@ from covey.core.slots.view import Projection
 
 RAW = Raw()
 
+_LARGEST = 1e18
+
 
 def pack(codec: Codec, schema: Schema, tensors: Tensors, seed: int = 0) -> dict[str, Payload]:
     return {
@@ -42,6 +44,15 @@ def require_finite(field: str, tensors: Tensors) -> Tensors:
     for name, values in tensors.items():
         if not np.isfinite(values).all():
             raise NotFinite(f"{field} of {name} holds NaN or infinity")
+    return tensors
+
+
+def require_bounded(field: str, tensors: Tensors) -> Tensors:
+    """Small enough that no weighted sum or square of a step's replies can overflow."""
+    for name, values in tensors.items():
+        if not (values.min(initial=0) > -_LARGEST and values.max(initial=0) < _LARGEST):
+            require_finite(field, {name: values})
+            raise NotFinite(f"{field} of {name} holds values beyond {_LARGEST:g}")
     return tensors
 
 

@@ -28,11 +28,22 @@ def enrol(event: Enrolled, roster: Roster, state: Global, buffer: Buffer) -> tup
     renewing = bool(counted and (event.forgetful or event.examples != roster.examples[client]))
     roster.enrol(client, event.examples, event.memory, event.forgetful)
     weight = weight_of(old.plan, roster) or old.population_weight
-    factor, rules = 0.0 if renewing else old.population_weight / weight, dict(state.rules)
+    buffer.intake = replace(old, population_weight=weight)
+    if renewing:
+        return start_era(state, buffer)
+    return buffer.intake, _scaled(state, buffer, old.population_weight / weight)
+
+
+def start_era(state: Global, buffer: Buffer) -> tuple[Intake, Global]:
+    buffer.intake = replace(buffer.intake, era=buffer.intake.era + 1)
+    return buffer.intake, _scaled(state, buffer, 0.0)
+
+
+def _scaled(state: Global, buffer: Buffer, factor: float) -> Global:
+    old, rules = buffer.intake, dict(state.rules)
     for rule, side in old.plan.side_data(old.schema).items():
         if side.reduction is Reduction.POPULATION_MEAN:
             rules[rule] = {name: np.asarray(factor * values) for name, values in rules[rule].items()}
             for values in buffer.tally.side[rule].values.values() if rule in buffer.tally.side else ():
                 values *= factor
-    buffer.intake = replace(old, population_weight=weight, era=old.era + renewing)
-    return buffer.intake, replace(state, rules=rules)
+    return replace(state, rules=rules)

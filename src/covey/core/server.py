@@ -57,6 +57,7 @@ from covey.core.schema import Role, Schema, Tensors
 from covey.core.slots.merge import Models
 from covey.core.slots.view import VERSION, Occasion
 from covey.core.step import Global, first_version, next_version
+from covey.core.workload import Workload
 from covey.errors import require
 
 _COUNTS = ("version", "rounds", "accepted", "draws")
@@ -91,6 +92,7 @@ class Server:
         self.buffer = Buffer(self.intake)
         self._published: dict[int, Published] = {}
         self._patience = Patience()
+        self.workload_of: Callable[[int], Workload] = lambda client: Workload()  # for a driver to set
         self.prelude = Prelude(plan.stages, schema, self.roster, seed, aids or Aids())
 
     @property
@@ -116,7 +118,8 @@ class Server:
             return False
         if schedule.independent:
             return self.version >= privacy.limit
-        return int((self.roster.counted[self.roster.active] < privacy.limit).sum()) < schedule.step_replies
+        spent = int((self.roster.counted >= privacy.limit).sum())  # a client that has only left may return
+        return self.roster.most_active - spent < schedule.step_replies
 
     @property
     def summable(self) -> bool:
@@ -158,11 +161,11 @@ class Server:
 
     def _dispatch(self, event: Woken, now: float) -> list[Action]:
         schedule = self.plan.schedule
-        openings = schedule.openings(len(self.tickets), len(self.buffer.tasks))
-        if openings <= 0 or self.exhausted:
+        if self._openings() <= 0 or self.exhausted:
             return []
-        clients = self._draw(openings, event.reachable)
-        if schedule.independent and not clients and any(map(event.reachable, self.roster.active.tolist())):
+        free = self._free(event.reachable)
+        clients = self._draw(self._openings(), free)
+        if schedule.independent and not clients and any(map(free, self.roster.active.tolist())):
             # A private round counts even if it is empty: drawing again would raise everyone's chance.
             self.draws += 1
             return self._advance([], now) if self.plan.privacy else [Wake(now)]
@@ -177,25 +180,28 @@ class Server:
             if schedule.deadline is not None:
                 actions.append(Wake(now + schedule.deadline))
         idle = len(self.roster.active) - len(self.tickets)
-        if idle and schedule.openings(len(self.tickets), len(self.buffer.tasks)) > 0:
+        if (idle or not self.tickets) and self._openings() > 0:
             actions.append(Starved())
         return actions
 
-    def _draw(self, openings: int, reachable: Callable[[int], bool]) -> list[int]:
-        roster, privacy = self.roster, self.plan.privacy
-        busy = {ticket.client for ticket in self.tickets.values()}.union(
-            self.buffer.clients if privacy else ()
-        )
+    def _openings(self) -> int:
+        """A round that has ended with too few replies for its merge is topped up."""
+        working, buffered = len(self.tickets), len(self.buffer.tasks)
+        lacking = self.plan.merge.fewest - buffered if buffered and not working else 0
+        return self.plan.schedule.openings(working, buffered) or lacking
+
+    def _free(self, reachable: Callable[[int], bool]) -> Callable[[int], bool]:
+        privacy, counted = self.plan.privacy, self.roster.counted
+        once = self.buffer.clients if privacy or self.plan.merge.fewest > 1 else ()
+        busy = {ticket.client for ticket in self.tickets.values()}.union(once)
         limit = privacy.limit if privacy and privacy.limit else math.inf
+        return lambda client: client not in busy and counted[client] < limit and reachable(client)
 
-        def free(client: int) -> bool:
-            return client not in busy and roster.counted[client] < limit and reachable(client)
-
+    def _draw(self, openings: int, free: Callable[[int], bool]) -> list[int]:
         if self.plan.schedule.independent:
-            return roster.toss(
-                openings, free, self.secret.uniform(len(roster.examples), f"cohort:{self.draws}")
-            )
-        return roster.draw(openings, free, seeds.stream(self.seed, "cohort", self.draws))
+            coins = self.secret.uniform(len(self.roster.examples), f"cohort:{self.draws}")
+            return self.roster.toss(openings, free, coins)
+        return self.roster.draw(openings, free, seeds.stream(self.seed, "cohort", self.draws))
 
     def _publish(self) -> list[Action]:
         revision = self.plan.view.revise(self.schema, self.state.view, self.state.model, self.rounds)
@@ -211,6 +217,7 @@ class Server:
         rng = seeds.stream(self.seed, "view", client, turn)
         occasion = Occasion(client, self.rounds, rng, plan.local, plan.schedule.per_round, roster)
         selection = plan.view.select(self.schema, self.state.view, occasion)
+        own = self.workload_of(client)
         ticket = Ticket(
             task=roster.next_task(),
             client=client,
@@ -219,11 +226,12 @@ class Server:
             version=self.version,
             round=self.rounds + 1,
             last_accepted=int(roster.last_accepted[client]),
-            lr=plan.local.lr * plan.local.lr_schedule.factor(self.rounds),
+            lr=(own.lr or plan.local.lr) * plan.local.lr_schedule.factor(self.rounds),
             issued=now,
             selection=selection,
             holds=VERSION in selection and bool(selection[VERSION] == roster.holding[client]),
             era=self.intake.era,
+            work=(own.batch_size, own.local_epochs, own.local_steps),
             first=not roster.trained[client],
         )
         self.tickets[ticket.task] = ticket
@@ -279,6 +287,7 @@ class Server:
         schedule = self.plan.schedule
         self.buffer.release(before=next(iter(self.tickets), math.inf))
         stepping = schedule.ready(len(self.tickets), len(self.buffer.tasks))
+        stepping &= len(self.buffer.tasks) >= self.plan.merge.fewest
         stepping |= bool(self.plan.privacy and schedule.independent and not self.tickets)
         if stepping:
             actions += self._step()
@@ -286,7 +295,7 @@ class Server:
         if stepping if schedule.synchronous else enough_replies:
             self.rounds += 1
             actions.append(RoundEnded(self.rounds))
-        if schedule.openings(len(self.tickets), len(self.buffer.tasks)) > 0:
+        if self._openings() > 0:
             # After a step there is a new model to send. Otherwise, replies that arrive at this very
             # moment may yet complete one, and are worth waiting for.
             actions.append(Wake(None if stepping else now))
@@ -306,6 +315,7 @@ class Server:
                 self.intake, self.state, buffer, self.secret, self.version
             )
         except NotFinite as problem:
+            self.intake, self.state = population.start_era(self.state, self.buffer)  # its replies are lost
             return [Halt(f"Training diverged: {problem}. {lower_the_rate(self.plan.local.lr)}")]
         self.version += 1
         self.roster.counted[buffer.clients] += 1

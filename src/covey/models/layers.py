@@ -1,6 +1,7 @@
 """The vocabulary that built-in networks are described in. It belongs to no tensor library."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
@@ -79,6 +80,18 @@ Layer = Conv | Linear | Norm | MaxPool | Dropout | Reshape | Relu | Flatten | Gl
 class Network:
     input_shape: Shape
     layers: tuple[Layer, ...]
+
+
+def named(layers: tuple[Layer, ...]) -> dict[str, Layer]:
+    """Numbered by kind, as in conv1, norm1, fc1 and block1. Every library uses these names."""
+    counts, result = Counter[str](), {}
+    for layer in layers:
+        kind = {Linear: "fc", MaxPool: "pool", GlobalPool: "pool"}.get(
+            type(layer), type(layer).__name__.lower()
+        )
+        counts[kind] += 1
+        result[f"{kind}{counts[kind]}"] = layer
+    return result
 
 
 def output_shape(layer: Layer, shape: Shape) -> Shape:

@@ -33,7 +33,7 @@ _GROUPS = (
 )
 _OTHERS = ("clients", "regression", "holdout", "crop", "flip", "mean", "std", "rounds", "seed")
 _LOGGING = ("log_batches", "drift_diversity", "eval_batch_size")
-_PRIVATE = {name for name in NAMES if group_of(name) not in _GROUPS} - {*_OTHERS, *_LOGGING}
+_PRIVATE = {name for name in NAMES if group_of(name) not in _GROUPS} - {*_OTHERS, *_LOGGING} | {"per_site"}
 
 
 def terms_of(settings: Settings, plan: Plan, knows_classes: bool, asks_problem: bool) -> Terms:

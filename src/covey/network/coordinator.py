@@ -4,6 +4,7 @@ All that happens becomes an entry. The core handles it, the journal makes it dur
 site hear of it. After a crash, the same `step` replays the journal's entries.
 """
 
+import math
 import queue
 import time
 from collections import deque
@@ -24,14 +25,16 @@ from covey.core.server import Server
 from covey.data.naming import listed
 from covey.errors import RunError
 from covey.network import limits, timing
-from covey.network.farewell import hand_out
+from covey.network.farewell import Farewell
 from covey.network.journal import Entry, Journal
 from covey.network.members import Attendance, Member
 from covey.network.seats import Arrived, Delivered, Failed, Left, News, Offer, Seats
+from covey.runs.per_site import PerSite
 from covey.runs.settings import Settings
 from covey.runs.store import ClientStore
 
 _TICK_SECONDS = 0.1
+_REMINDER_SECONDS = 60.0
 _RESTART_GRACE = 60.0  # sites back off while the server is away
 _SPOOL_BYTES = 1 << 30  # beyond which a checkpoint clears the journal
 
@@ -64,16 +67,20 @@ class Coordinator(Driver):
         self._scores: dict[int, Score] = {}
         self._attendance = Attendance()
         self._origin: float | None = None  # of the run's time on this process's clock, once it is live
-        self._waking, self._starved, self._ticked = True, False, 0.0
+        self._waking, self._starved, self._ticked, self._reminded = True, False, 0.0, 0.0
         self._delivered: Delivered | None = None
+        per_site = PerSite.parse(settings.per_site)
+        server.workload_of = lambda c: per_site.workload(self._members[c].name, self._members[c].framework)
 
     def wait(self, idle: Idle = nullcontext) -> float:
         """Returns at every tick too, with nothing for `step` to do, so that the run's limits are checked."""
         if self._replay:
-            return float(self._replay[0]["now"])
+            return self.now
         self._go_live()
-        self._entry = self._entry or self._due() or self._await_news(idle)
-        return float(self._entry["now"]) if self._entry else self._time()
+        now = self._time()
+        if now <= (self._settings.max_seconds or now):  # or the run ends, and nobody would handle the entry
+            self._entry = self._entry or self._due() or self._await_news(idle)
+        return now
 
     def step(self) -> list[Record]:
         live = not self._replay
@@ -103,6 +110,10 @@ class Coordinator(Driver):
             return
         self._origin, self._waking = time.monotonic() - self.now, True
         grace = max(self._settings.grace_seconds, _RESTART_GRACE if self.now else 1.0)
+        if self.now:
+            self._say(
+                f"Expecting back, for {grace:g} s: {listed([m.name for m in self._members if m.examples])}."
+            )
         for member in self._members:
             self._attendance.expect(member.name, self.now + grace)
         for ticket in self.server.tickets.values():
@@ -135,6 +146,8 @@ class Coordinator(Driver):
         for ticket in self.server.tickets.values():
             if not self._attendance.reachable(self._members[ticket.client].name, now):
                 return self._drop(ticket.task, Status.LOST, "the site did not come back in time")
+            if ticket.stage != TRAINING and now - ticket.issued > (self._settings.stage_seconds or math.inf):
+                return self._drop(ticket.task, Status.FAILED, "it took longer than stage_seconds")
             self._waking |= (
                 deadline is not None and ticket.stage == TRAINING and ticket.issued + deadline <= now
             )
@@ -145,6 +158,10 @@ class Coordinator(Driver):
             with idle():
                 news = self._seats.news.get(timeout=_TICK_SECONDS)
         except queue.Empty:
+            if self.server.tickets and self._time() - max(self.now, self._reminded) > _REMINDER_SECONDS:
+                self._reminded = self._time()
+                working = [self._members[ticket.client].name for ticket in self.server.tickets.values()]
+                self._say(f"Still at work: {listed(working)}.")
             return None
         return self._entry_for(news, self._time())
 
@@ -156,6 +173,7 @@ class Coordinator(Driver):
                     "framework": profile.framework,
                     "device": profile.device,
                     "examples": profile.examples,
+                    "parameters": self.server.schema.parameters,  # which the site has shown that it has
                 }
                 names, member = (
                     [m.name for m in self._members],
@@ -272,6 +290,8 @@ class Coordinator(Driver):
                 if status is Status.ACCEPTED:
                     assert isinstance(event, events.Replied)
                     self._accept(ticket, offer, event.reply, entry)
+                if status is Status.LOST and live:
+                    self._say(f"Going on without {self._members[ticket.client].name}: {reason}.")
                 return self.books.settle(replace(action, reason=reason[:500]))
             case events.Stepped():
                 records = self.books.close(action, self.now, seconds)
@@ -296,7 +316,7 @@ class Coordinator(Driver):
     def _offer(self, ticket: Ticket) -> Offer:
         server = self.server
         task = server.task(ticket, self._store.get(ticket.client))
-        longest = limits.longest_reply(server.plan, server.schema, ticket.stage, ticket.examples)
+        longest = limits.longest_reply(server.plan, server.schema, ticket)
         testing = ticket.stage == TRAINING and ticket.round % self._settings.eval_every == 0
         return Offer(task, wire.length(task), longest, testing)
 
@@ -326,12 +346,18 @@ class Coordinator(Driver):
     def held_out(self) -> Score:
         return sum((self._scores[client] for client in sorted(self._scores)), Score())
 
-    def hand_out(self, weights: Tensors, idle: Idle) -> list[Record]:
+    def hand_out(self, weights: Tensors, measured: bool, idle: Idle) -> list[Record]:
         self._go_live()
-        names = {member.name: client for client, member in enumerate(self._members) if member.examples}
-        scores = hand_out(
-            self.server, weights, self._seats, names, self._attendance, self._settings, self._time, idle
+        names = [member.name for member in self._members if member.examples]
+        farewell = Farewell(
+            self._seats,
+            self._attendance,
+            self._settings,
+            self._journal.beside("handed-out.safetensors"),
+            measured,
+            self._say,
         )
+        scores = farewell.hand_out(self.server, weights, self._members, self._time, idle)
         self._scores = dict(enumerate(scores[name] for name in sorted(scores)))
         missing = [name for name in names if name not in scores]
         advice = f"Away without the final model: {listed(missing)}. `covey resume` offers it again."

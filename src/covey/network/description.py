@@ -1,38 +1,20 @@
 """A model as data: written at the server, and compared with a site's own."""
 
 import math
-from pathlib import Path
-from typing import Any, Protocol
 
 import numpy as np
 
 from covey.core import seeds
 from covey.core.channels import ChannelGroup, ChannelMap, Member
 from covey.core.examples import Array
-from covey.core.learner import Learner, same_outputs
-from covey.core.schema import Role, Schema, Shape, Tensors, TensorSpec, dtype_named
+from covey.core.learner import same_outputs
+from covey.core.schema import Role, Schema, Shape, TensorSpec, dtype_named
 from covey.data.naming import listed
 from covey.errors import InputError, require
+from covey.learners.frameworks import Model
 from covey.network import protocol
 
 _PROBED_EXAMPLES = 4
-
-
-class Model(Protocol):
-    """In any tensor library. Its tensors have their canonical names and layouts."""
-
-    @property
-    def schema(self) -> Schema: ...
-
-    def outputs(self, weights: Tensors, x: Array) -> Array:
-        """In evaluation mode. A tensor that is not given keeps the module's own value."""
-        ...
-
-    def load(self, path: Path) -> Any:
-        """A new module with the weights in that file."""
-        ...
-
-    def learner(self, device: str, frozen: Tensors) -> Learner: ...
 
 
 def describe_model(model: Model, terms: protocol.Terms, problem: protocol.Problem) -> protocol.Description:
@@ -103,12 +85,17 @@ def require_same_model(model: Model, description: protocol.Description) -> None:
         if theirs.get(name) != ours.get(name)
     ]
     require(not differences, f"The model differs from the server's: {listed(differences, limit=20)}.")
-    found, expected = _probe(model, schema, description.problem), np.array(description.probe)
-    if not same_outputs(found, expected, min(schema[name].dtype.itemsize for name in schema.trainable)):
+    if not agrees(model, description):
         raise InputError(
             "The model has the server's tensors, but computes other outputs from the same weights and "
             "inputs. Compare the layers without weights, such as activations and pooling, and their order."
         )
+
+
+def agrees(model: Model, description: protocol.Description) -> bool:
+    schema = schema_of(description)
+    found, expected = _probe(model, schema, description.problem), np.array(description.probe)
+    return same_outputs(found, expected, min(schema[name].dtype.itemsize for name in schema.trainable))
 
 
 def stand_in_inputs(problem: protocol.Problem) -> Array:

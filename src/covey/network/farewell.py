@@ -3,7 +3,8 @@
 import queue
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from covey.core import wire
 from covey.core.driver import Idle
@@ -12,53 +13,83 @@ from covey.core.messages import NO_TASK, Task
 from covey.core.packing import plain, present
 from covey.core.schema import Tensors
 from covey.core.server import Server
-from covey.network.members import Attendance
+from covey.data.naming import listed
+from covey.errors import InputError
+from covey.network.members import Attendance, Member
 from covey.network.protocol import FINAL
 from covey.network.seats import Arrived, Delivered, Finished, Left, Offer, Seats
 from covey.runs.settings import Settings
+from covey.runs.trees import load_tree, save_tree
 
 MODEL, VIEW = "model", "view"
 
 _SILENCES = 20  # that a connected site may take to save and score the model
 
 
-def hand_out(
-    server: Server,
-    weights: Tensors,
-    seats: Seats,
-    clients: dict[str, int],
-    attendance: Attendance,
-    settings: Settings,
-    now: Callable[[], float],
-    idle: Idle,
-) -> dict[str, Score]:
-    # A site needs the view's state to export its local layers as the server did the rest.
-    fields = {MODEL: plain(weights), VIEW: plain(server.state.view if server.schema.local else {})}
-    final = Task(FINAL, server.rounds, NO_TASK, 0, 0.0, fields=present(fields))
-    offer = Offer(final, wire.length(final))
-    for name, client in clients.items():
-        seats.offer(name, replace(offer, last_accepted=int(server.roster.last_accepted[client])))
-    scores, began = dict[str, Score](), time.monotonic()
+@dataclass(frozen=True)
+class Farewell:
+    seats: Seats
+    attendance: Attendance
+    settings: Settings
+    record: Path  # of who has which model, so that a resume waits for the others only
+    measured: bool  # whether the server could measure the running statistics, if the plan needs that
+    say: Callable[[str], None]
 
-    def awaited(name: str) -> bool:
-        seat = seats.get(name)
-        idling = seat and time.monotonic() - max(seat.moved, began) > _SILENCES * settings.silence_seconds
-        return name not in scores and attendance.reachable(name, now()) and not idling
+    def hand_out(
+        self, server: Server, weights: Tensors, members: list[Member], now: Callable[[], float], idle: Idle
+    ) -> dict[str, Score]:
+        # A site needs the view's state to export its local layers as the server did the rest.
+        fields = {MODEL: plain(weights), VIEW: plain(server.state.view if server.schema.local else {})}
+        final = Task(FINAL, server.rounds, NO_TASK, 0, 0.0, fields=present(fields))
+        offer, seats = Offer(final, wire.length(final), measure=not self.measured), self.seats
+        offers = {
+            (member.name, member.instance): replace(offer, last_accepted=int(task))
+            for member, task in zip(members, server.roster.last_accepted, strict=True)
+            if member.examples
+        }
+        for (name, _), own in offers.items():
+            seats.offer(name, own)
+        scores, began = self._reported(server.version), time.monotonic()
 
-    while any(map(awaited, clients)):
+        def awaited() -> list[str]:
+            names = (
+                name for name, _ in offers if name not in scores and self.attendance.reachable(name, now())
+            )
+            patience = _SILENCES * self.settings.silence_seconds
+            return [
+                n
+                for n in names
+                if not (s := seats.get(n)) or time.monotonic() - max(s.moved, began) < patience
+            ]
+
+        if awaited():
+            self.say(f"Giving the final model to {listed(awaited())}.")
+        while awaited():
+            try:
+                with idle():
+                    news = seats.news.get(timeout=0.1)
+            except queue.Empty:
+                continue
+            match news:
+                case Arrived(name, profile):
+                    self.attendance.arrive(name)
+                    seats.offer(name, offers.get((name, profile.instance), offer))
+                case Left(name):
+                    self.attendance.expect(name, now() + self.settings.grace_seconds)
+                case Delivered():
+                    news.answer.set_result("the run was over")
+                case Finished(name, held_out):
+                    scores[name] = held_out.score
+                    save_tree(
+                        self.record,
+                        [server.version, [(n, vars(s)) for n, s in scores.items()]],
+                        durable=False,
+                    )
+        return scores
+
+    def _reported(self, version: int) -> dict[str, Score]:
         try:
-            with idle():
-                news = seats.news.get(timeout=0.1)
-        except queue.Empty:
-            continue
-        match news:
-            case Arrived(name):
-                attendance.arrive(name)
-                seats.offer(name, seats.offer_to(name) or offer)
-            case Left(name):
-                attendance.expect(name, now() + settings.grace_seconds)
-            case Delivered():
-                news.answer.set_result("the run was over")
-            case Finished(name, held_out):
-                scores[name] = held_out.score
-    return scores
+            given, scores = load_tree(self.record)
+        except InputError:
+            return {}
+        return {name: Score(**score) for name, score in scores if given == version}

@@ -66,6 +66,10 @@ class Journal:
     def reply_path(self, task: int) -> Path:
         return self._folder / f"{task}.reply"
 
+    def beside(self, name: str) -> Path:
+        """A place for what must outlast a checkpoint."""
+        return self._folder.with_name(name)
+
     def discard(self, task: int) -> None:
         """An upload that never became an entry."""
         if task not in self._tasks:

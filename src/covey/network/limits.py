@@ -1,8 +1,10 @@
 """The most bytes that an honest message can have, which are checked before any is stored."""
 
+from covey.core.events import Ticket
 from covey.core.messages import TRAINING
 from covey.core.plan import Plan
 from covey.core.schema import Schema
+from covey.core.workload import adjusted
 
 _SLACK = 4  # for masks, indices, and a sketch or a codec that is longer than the plain values
 _TABLE_BYTES = 1024  # for each tensor
@@ -10,10 +12,11 @@ _BYTES_PER_BATCH = 8
 _LARGEST_GIFT = 1 << 33
 
 
-def longest_reply(plan: Plan, schema: Schema, stage: int, examples: int) -> int:
-    if stage != TRAINING:
-        return _models(plan, schema) + plan.stages[stage].most_bytes(schema, examples)
-    steps = plan.local.steps or plan.local.epochs * examples
+def longest_reply(plan: Plan, schema: Schema, ticket: Ticket) -> int:
+    if ticket.stage != TRAINING:
+        return _models(plan, schema) + plan.stages[ticket.stage].most_bytes(schema, ticket.examples)
+    local = adjusted(plan.local, *ticket.work)
+    steps = local.steps or local.epochs * ticket.examples
     return _models(plan, schema) + _BYTES_PER_BATCH * steps * plan.local.log_batches
 
 

@@ -12,11 +12,16 @@ class Member:
     instance: str
     examples: int  # 0 once it is revoked
     memory: float  # bytes
+    framework: str
 
     @classmethod
     def of(cls, name: str, profile: Profile, memory_mb: float | None) -> "Member":
         return cls(
-            name, profile.instance, profile.examples, (profile.memory_mb or memory_mb or math.inf) * 1e6
+            name,
+            profile.instance,
+            profile.examples,
+            (profile.memory_mb or memory_mb or math.inf) * 1e6,
+            profile.framework,
         )
 
 

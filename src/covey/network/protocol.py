@@ -3,10 +3,11 @@
 No field names code or a file. docs/deployment.md lists the calls.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from covey.core.learner import Score
 from covey.core.messages import NO_TASK, InvalidMessage
@@ -124,6 +125,7 @@ class Order(Message):
     length: Count = 0
     test: bool = False  # whether to score the model on held-out data first
     last_accepted: int = NO_TASK  # with the final model
+    measure: bool = False  # whether its running statistics are left to the site to measure
     note: str | None = None
     stop: str | None = None  # why the site should give up
 
@@ -140,9 +142,16 @@ class Range(Message):
 
 
 class Scored(Message):
-    examples: Annotated[int, Field(ge=0, le=10**12)] = 0
+    examples: Annotated[int, Field(ge=0, le=10**9)] = 0
     loss_sum: float = 0.0
     correct: float = 0.0
+
+    @model_validator(mode="after")
+    def _possible(self) -> "Scored":
+        # Either may be NaN: after divergence, and for quantities.
+        if self.correct < 0 or self.correct > self.examples or 1e50 < abs(self.loss_sum) < math.inf:
+            raise ValueError("these scores cannot be true")
+        return self
 
     @property
     def score(self) -> Score:

@@ -19,10 +19,17 @@ class Offer:
     longest_reply: int = 0
     test: bool = False
     last_accepted: int = NO_TASK
+    measure: bool = False
 
     @property
     def order(self) -> Order:
-        return Order(task=self.task.id, length=self.length, test=self.test, last_accepted=self.last_accepted)
+        return Order(
+            task=self.task.id,
+            length=self.length,
+            test=self.test,
+            last_accepted=self.last_accepted,
+            measure=self.measure,
+        )
 
 
 @dataclass(eq=False)

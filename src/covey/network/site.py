@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -79,7 +79,11 @@ class Site:
             while True:
                 try:
                     with closing(Link(self._invitation, self._address, process, self._clock)) as link:
-                        return self._attend(link)
+                        try:
+                            return self._attend(link)
+                        except Disconnected:
+                            self._heed_last_orders()
+                            raise
                 except Disconnected as trouble:
                     if final := self._final_score():
                         return final  # the server only misses the score
@@ -88,10 +92,18 @@ class Site:
                     assert self._bench is not None
                     self._say(f"{loss}, so this site starts afresh.")
                     self._bench.folder.renew()
+                    time.sleep(_FIRST_PAUSE)
         except InvalidMessage as problem:
             raise RunError(f"The server cannot be followed: {problem}.") from None
         finally:
             self._abandon()
+
+    def _heed_last_orders(self) -> None:
+        """A server that stops also breaks off transfers, and its reason may come just after."""
+        with suppress(queue.Empty):
+            while not isinstance(order := self._inbox.get(timeout=_FIRST_PAUSE), Exception):
+                if order and order.stop:
+                    raise RunError(order.stop)
 
     def _back_off(self, trouble: str) -> None:
         if not self._trouble:
@@ -172,7 +184,7 @@ class Site:
         outcome: tuple[Reply | None, Score] | Exception
         try:
             if task.id == FINAL:
-                outcome = None, self._bench.conclude(task, job.order.last_accepted)
+                outcome = None, self._bench.conclude(task, job.order.last_accepted, job.order.measure)
             else:
                 outcome = self._bench.perform(task, job.order.test, job.abandoned)
         except Exception as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.core import messages
-from covey.core.batches import Batch, plain_batches
+from covey.core.batches import Batch, measuring_batch, plain_batches, prepare
 from covey.core.client import perform
 from covey.core.examples import ClientData
 from covey.core.learner import Learner, Lesson, Score, Trained
@@ -15,7 +15,7 @@ from covey.core.messages import InvalidMessage, Reply, Task
 from covey.core.packing import from_plain
 from covey.core.plan import Plan
 from covey.core.schema import Role, Schema
-from covey.network.description import Model
+from covey.learners.frameworks import Model
 from covey.network.farewell import MODEL, VIEW
 from covey.network.site_folder import SiteFolder
 
@@ -50,7 +50,7 @@ class Workbench:
         self.folder.keep(task.id, edited(state, finished.edits, self.schema))
         return finished.reply, finished.held_out
 
-    def conclude(self, final: Task, last_accepted: int) -> Score:
+    def conclude(self, final: Task, last_accepted: int, measure: bool) -> Score:
         """Saves the model, with this site's own local layers, and scores it."""
         schema, weights = self.schema, from_plain(final.fields, MODEL)
         found = {name: (values.shape, values.dtype) for name, values in weights.items()}
@@ -59,13 +59,14 @@ class Workbench:
         if own := self.folder.state(last_accepted).get(messages.LOCAL) if schema.local else None:
             exported = self.plan.view.export(schema, from_plain(final.fields, VIEW), weights | own)
             weights |= schema.as_stored({name: exported[name] for name in own})
+        local, examples = self.plan.local, self.data.train
+        learner = self.model.learner(self.device, {name: weights[name] for name in schema.names(Role.FROZEN)})
+        if measure and self.plan.view.recalibrates and schema.names(Role.STATISTIC):
+            weights |= learner.statistics(weights, prepare(measuring_batch(examples, 0), local))
         self.folder.run.write_model(weights)
         if not self.data.held_out:
             return Score()
-        learner = self.model.learner(self.device, {name: weights[name] for name in schema.names(Role.FROZEN)})
-        return learner.evaluate(
-            weights, plain_batches(self.data.held_out, self.batch_size, self.plan.local), self.plan.local
-        )
+        return learner.evaluate(weights, plain_batches(self.data.held_out, self.batch_size, local), local)
 
 
 class _Stoppable:

@@ -101,10 +101,11 @@ def anchored(values: Values, folder: Path) -> Values:
         ("synthetic", DEFAULT_STEPS),
         ("mask_from", ()),
         ("out", ()),
+        ("tensorboard", ()),
         *((name, ()) for name in ("tls_certificate", "tls_key", "tls_authority")),
     ):
         text = texts.get(key, "")
-        looks_like_path = key == "out" or Path(text).suffix or len(Path(text).parts) > 1
+        looks_like_path = key in ("out", "tensorboard") or Path(text).suffix or len(Path(text).parts) > 1
         if text and text.lower() not in names and (looks_like_path or os.path.exists(absolute(text))):
             result[key] = absolute(text)
 

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from covey.errors import RunError
@@ -26,7 +26,9 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_atomically(path: Path, content: bytes, durable: bool = True, secret: bool = False) -> None:
+def write_atomically(
+    path: Path, content: bytes | Sequence[bytes | memoryview], durable: bool = True, secret: bool = False
+) -> None:
     """If `durable`, the file also survives a power cut. If `secret`, only its owner can ever read it."""
     partial = path.with_name(path.name + PARTIAL)
     with writing(path):
@@ -35,7 +37,7 @@ def write_atomically(path: Path, content: bytes, durable: bool = True, secret: b
             with open(
                 partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if secret else 0o666)
             ) as file:
-                file.write(content)
+                file.writelines([content] if isinstance(content, bytes) else content)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())

@@ -124,6 +124,12 @@ class Settings(BaseModel):
         "off",
         "Validate after each epoch, and send the best: if the last diverged, or always.",
     )
+    test_locally: bool = _setting(
+        "Local training", False, "Score each trained model on its client's held-out data."
+    )
+    per_site: tuple[str, ...] = _setting(
+        "Local training", (), "Other batch sizes, work or rates, as in mindspore:batch_size=16,north:lr=0.01."
+    )
     lr_schedule: Literal["constant", "step", "cosine", "half-life"] | None = _setting(
         "Local training", None, "How lr changes over rounds."
     )
@@ -199,6 +205,9 @@ class Settings(BaseModel):
     min_clients: Count = _setting("Network", 1, "With fewer sites connected, no new task starts.")
     max_examples: Count = _setting("Network", 10**7, "A site that claims more is refused.")
     grace_seconds: NonNegative = _setting("Network", 10.0, "How long a site that drops out keeps its task.")
+    stage_seconds: Positive | None = _setting(
+        "Network", None, "A site that takes longer for a stage is left out of it."
+    )
     silence_seconds: Annotated[float, Field(ge=0.5, le=3600)] = _setting(
         "Network", 30.0, "A link or a transfer that makes no progress for this long is closed."
     )
@@ -225,6 +234,11 @@ class Settings(BaseModel):
     engine: Literal["processes", "inline"] = _setting("Run", "processes", "Where tasks run.")
     workers: Count | None = _setting("Run", None, "Worker processes. By default one for each core or GPU.")
     device: tuple[str, ...] = _setting("Run", ("cpu",), "A torch device, or several to spread workers over.")
+    dashboard: Annotated[bool | str, Field(union_mode="left_to_right")] = _setting(
+        "Run", False, "Show the run live in a browser: true, or HOST:PORT."
+    )
+    tensorboard: str | None = _setting("Run", None, "A folder for TensorBoard's logs.")
+    mlflow: str | None = _setting("Run", None, "An MLflow tracking URI to log to.")
     state_memory_mb: NonNegative | None = _setting(
         "Run", None, "Memory for clients' state, beyond which it goes to disk: 512, or 0 with sub-models."
     )
@@ -242,7 +256,16 @@ class Settings(BaseModel):
 
 NAMES = tuple(name for name in Settings.model_fields if name != "options")
 # They decide where and how fast a run goes, and not what it computes.
-PLACEMENT = ("engine", "workers", "device", "state_memory_mb", "checkpoint_seconds")
+PLACEMENT = (
+    "engine",
+    "workers",
+    "device",
+    "state_memory_mb",
+    "checkpoint_seconds",
+    "dashboard",
+    "tensorboard",
+    "mlflow",
+)
 STOPS = ("rounds", "max_seconds", "target_accuracy", "target_window")
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from covey.core.examples import Array
 from covey.core.schema import dtype_named
@@ -37,7 +36,16 @@ def save_tree(path: Path, tree: Any, durable: bool = True) -> None:
         return {_ARRAY: [keys[id(value)], value.dtype.name, value.shape]}
 
     metadata = {"format": str(FORMAT), "tree": json.dumps(tree, default=stand_in)}
-    write_atomically(path, safetensors.numpy.save(stored, metadata), durable)
+    # The library would first copy every array. Its layout is a header's length, that JSON, then the bytes.
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for key, values in stored.items():
+        header[key] = {"dtype": "U8", "shape": [values.size], "data_offsets": [end, end := end + values.size]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    write_atomically(
+        path, [len(text).to_bytes(8, "little"), text, *(v.data for v in stored.values())], durable
+    )
 
 
 def load_tree(path: Path, mapped: bool = False) -> Any:
@@ -64,7 +72,7 @@ def load_tree(path: Path, mapped: bool = False) -> Any:
 
 
 def _mapped_reader(path: Path) -> Callable[[str], Array]:
-    # The library copies what it reads. Its layout is a header's length, that JSON header, then the bytes.
+    # The library copies what it reads.
     whole = np.memmap(path, np.uint8, "r")
     start = 8 + int(whole[:8].view("<u8")[0])
     header = json.loads(whole[8:start].tobytes())

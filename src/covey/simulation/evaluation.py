@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import seeds
+from covey.core.batches import measuring_batch
 from covey.core.examples import Array
 from covey.core.learner import Score
 from covey.core.memory import StateStore
@@ -22,7 +22,6 @@ from covey.simulation.workshop import Measuring, Scoring
 _BATCHES_PER_JOB = 4
 _CLIENTS_PER_JOB = 8
 _MOST_JOBS = 32
-_MEASURED_EXAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,7 @@ class Evaluator:
             return {}
         if not (examples := data.test or data.evaluation.pool.subset(data.evaluation.groups.rows)):
             return {}  # a real server without a test set
-        rows = seeds.stream(server.seed, "statistics").permutation(len(examples))
-        job = Measuring(server.weights, examples.take(np.resize(rows, _MEASURED_EXAMPLES))[0])
+        job = Measuring(server.weights, measuring_batch(examples, server.seed))
         measured: Tensors = self._engine.result(self._engine.submit(lambda: job, (AT_ONCE,)))
         return measured
 

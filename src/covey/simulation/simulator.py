@@ -147,7 +147,7 @@ class Simulator(Driver):
             return 0.0
         plan = self.server.plan
         projection = plan.view.projection(self.server.schema, ticket.selection)
-        return planned_operations(plan, projection, ticket.examples)
+        return planned_operations(plan, projection, ticket.examples, ticket.work)
 
     def _submit(self, entry: Entry, tasks: list[Task]) -> None:
         tickets = [self.server.tickets[task.id] for task in tasks]

@@ -128,7 +128,7 @@ class Workshop:
         if tally is None:
             return Outcome(reply, size, finished.edits)
         update = intake.admit(ticket, reply, staleness=0)
-        brief = replace(reply, fields={f: v for f, v in reply.fields.items() if f == messages.BATCHES})
+        brief = replace(reply, fields={f: v for f, v in reply.fields.items() if f in messages.LOGGED})
         if isinstance(update, Dropped):
             return Outcome(brief, size, drop=update)
         intake.fold(tally, update)

@@ -33,6 +33,11 @@ class Merge(Part, ABC):
     # If so, the tallies of two sets of replies add up to the tally of both.
     linear: ClassVar[bool] = True
 
+    @property
+    def fewest(self) -> int:
+        """A step waits for this many replies. If that is more than one, they are from different clients."""
+        return 1
+
     @abstractmethod
     def add(self, tally: Tally, schema: Schema, update: Update, models: Models | None) -> None:
         """`models` is None for a reply that is not stale."""

@@ -1,14 +1,12 @@
-"""Builds a described network as a module whose layers are numbered by kind: conv1, norm1, fc1, block1."""
+"""Builds a described network as a PyTorch module."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 
 import torch
 from torch import nn
 
 from covey.core.schema import Shape
 from covey.models import layers as described
-
-_NAMES = {described.Linear: "fc", described.MaxPool: "pool", described.GlobalPool: "pool"}
 
 
 class Block(nn.Module):
@@ -26,11 +24,8 @@ def build_network(network: described.Network) -> nn.Sequential:
 
 def _sequence(layers: tuple[described.Layer, ...], shape: Shape) -> nn.Sequential:
     modules: OrderedDict[str, nn.Module] = OrderedDict()
-    counts: Counter[str] = Counter()
-    for layer in layers:
-        kind = _NAMES.get(type(layer), type(layer).__name__.lower())
-        counts[kind] += 1
-        modules[f"{kind}{counts[kind]}"] = _module(layer, shape)
+    for name, layer in described.named(layers).items():
+        modules[name] = _module(layer, shape)
         shape = described.output_shape(layer, shape)
     return nn.Sequential(modules)
 

@@ -1,15 +1,14 @@
 """Where a module comes from. A source can be sent to a worker, which builds its own copy."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import nn
 
 from covey.core.schema import Shape
 from covey.errors import InputError, describe, require
+from covey.learners.factories import factory_arguments
 from covey.learners.torch.isolation import seeded
 from covey.learners.torch.networks import build_network
 from covey.loading import locate
@@ -35,7 +34,11 @@ class ModelSource:
         with seeded(self.seed):
             if isinstance(model, Network):
                 return build_network(model)
-            arguments = {} if isinstance(model, nn.Module) else self._arguments(model)
+            arguments = (
+                {}
+                if isinstance(model, nn.Module)
+                else factory_arguments(model, self.input_shape, self.outputs)
+            )
             try:
                 module = _copied(model, hollow) if isinstance(model, nn.Module) else model(**arguments)
             except Exception as error:
@@ -53,20 +56,6 @@ class ModelSource:
         first, second = self.build(), self.build()
         shared = {id(p) for p in first.parameters()} & {id(p) for p in second.parameters()}
         return replace(self, model=first) if shared else self
-
-    def _arguments(self, factory: Callable[..., nn.Module]) -> dict[str, Any]:
-        offered = {"input_shape": self.input_shape, "num_classes": self.outputs}
-        arguments = {}
-        for name, parameter in inspect.signature(factory).parameters.items():
-            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if name in offered:
-                arguments[name] = offered[name]
-            elif parameter.default is parameter.empty and not variadic:
-                raise InputError(
-                    f"The model's factory needs the argument {name!r}. Give it a default: Covey passes "
-                    "only `input_shape` and `num_classes`, to a factory that names them."
-                )
-        return arguments
 
 
 def _copied(module: nn.Module, hollow: bool) -> nn.Module:

@@ -8,11 +8,8 @@ import numpy as np
 import torch
 
 from covey.core.examples import Array
-from covey.core.learner import Lesson, OptimizerState
+from covey.core.learner import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON, STEP_COUNT, Lesson, OptimizerState
 from covey.learners.torch.tensors import like, to_array, to_tensor, working_dtype, zeros_like
-
-_ADAM_BETA1, _ADAM_BETA2, _ADAM_EPSILON = 0.9, 0.999, 1e-8
-_COUNT = "count"
 
 
 class Stepper:
@@ -21,7 +18,7 @@ class Stepper:
         self._parameters, self._local, self.lr = parameters, lesson.local, lesson.lr
         self._pull, self._momentum = adjustments.pull, adjustments.momentum
         self._masks = {name: like(parameters[name], mask) for name, mask in adjustments.masks.items()}
-        self._counts = {name: int(count) for name, count in kept.pop(_COUNT, {}).items()}
+        self._counts = {name: int(count) for name, count in kept.pop(STEP_COUNT, {}).items()}
         self._moments = {
             slot: {name: like(parameters[name], values) for name, values in tensors.items()}
             for slot, tensors in kept.items()
@@ -78,7 +75,7 @@ class Stepper:
             for slot, tensors in self._moments.items()
         }
         if self._counts:
-            state[_COUNT] = {name: np.array(count) for name, count in self._counts.items()}
+            state[STEP_COUNT] = {name: np.array(count) for name, count in self._counts.items()}
         return state
 
     def _take_gradients(self) -> dict[str, torch.Tensor]:
@@ -112,12 +109,12 @@ class Stepper:
     def _adam(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
         if name in self._spans:  # to the size that each of a bucket's weights would see, and back below
             gradient /= self._spans[name]
-        beta1 = self._momentum.get(name, self._local.momentum or _ADAM_BETA1)
+        beta1 = self._momentum.get(name, self._local.momentum or ADAM_BETA1)
         count = self._counts[name] = self._counts.get(name, 0) + 1
         first = self._moment("first", name, gradient).lerp_(gradient, 1 - beta1)
-        second = self._moment("second", name, gradient).mul_(_ADAM_BETA2)
-        second.addcmul_(gradient, gradient, value=1 - _ADAM_BETA2)
-        scale = torch.sqrt(second, out=gradient).div_((1 - _ADAM_BETA2**count) ** 0.5).add_(_ADAM_EPSILON)
+        second = self._moment("second", name, gradient).mul_(ADAM_BETA2)
+        second.addcmul_(gradient, gradient, value=1 - ADAM_BETA2)
+        scale = torch.sqrt(second, out=gradient).div_((1 - ADAM_BETA2**count) ** 0.5).add_(ADAM_EPSILON)
         step = torch.div(first, scale, out=gradient).div_(1 - beta1**count)
         return step.mul_(self._spans[name]) if name in self._spans else step
 

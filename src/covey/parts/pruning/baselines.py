@@ -102,6 +102,7 @@ class Given(Pruner):
     """Masks from elsewhere, such as a finished run."""
 
     masks: Tensors = field(repr=False)
+    brought_in = True
 
     def start(
         self, schema: Schema, weights: Tensors, model: Tensors, rng: np.random.Generator, aids: Aids

@@ -3,13 +3,15 @@
 from abc import ABC
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from covey.core.aids import Aids
 from covey.core.masks import MASK, Masked, decode_masks, encode_masks, masked_by
+from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
+from covey.core.slots.part import Incompatible
 from covey.core.slots.view import VERSION, Occasion, Revision, Selection, Step, View
 from covey.errors import require
 from covey.parts.layers import ALL, Layers
@@ -36,6 +38,8 @@ class Situation:
 @dataclass(frozen=True)
 class Pruner(ABC):  # noqa: B024
     """Chooses masks. It keeps what it needs in the view's state, under keys of its own."""
+
+    brought_in: ClassVar[bool] = False  # whether its masks come from outside the run
 
     def start(
         self, schema: Schema, weights: Tensors, model: Tensors, rng: np.random.Generator, aids: Aids
@@ -67,6 +71,12 @@ class Mask(View):
     layers: Layers = ALL
     regrowth: Regrowth = "stale"
     replaces_kernels = True
+
+    def check(self, plan: Plan) -> None:
+        if plan.privacy and self.pruner.brought_in:
+            raise Incompatible(
+                plan.privacy, "a given mask", "It may show the data, without noise. Drop mask_from."
+            )
 
     def start(self, schema: Schema, model: Tensors, rng: np.random.Generator, aids: Aids) -> Tensors:
         weights = {name: model[name] for name in prunable(schema, self.layers)}

@@ -1,0 +1,31 @@
+"""Starts whatever follows a run's log: the dashboard, trackers and a callback."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from covey import watching
+from covey.api.request import Request
+from covey.runs.settings import Settings
+
+
+def check_watchers(settings: Settings) -> None:
+    watching.check(_address(settings), settings.tensorboard, settings.mlflow)
+
+
+def watched(request: Request, folder: Path, say: Callable[[str], None]) -> AbstractContextManager[None]:
+    settings = request.settings
+    return watching.watch(
+        folder,
+        dashboard=_address(settings),
+        tensorboard=settings.tensorboard,
+        mlflow=settings.mlflow,
+        callback=request.callback,
+        say=say,
+    )
+
+
+def _address(settings: Settings) -> str | None:
+    if isinstance(settings.dashboard, str):
+        return settings.dashboard
+    return watching.DEFAULT_ADDRESS if settings.dashboard else None

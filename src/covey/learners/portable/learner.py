@@ -1,0 +1,148 @@
+"""The training loop."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from covey.core import seeds
+from covey.core.batches import Batch
+from covey.core.examples import Array
+from covey.core.learner import Lesson, Score, Trained
+from covey.core.local import Local
+from covey.core.masks import Masked
+from covey.core.schema import Role, Schema, Shape, Tensors
+from covey.learners.portable.library import Arrays, Library, Pass, Program, mean_loss
+from covey.learners.portable.stepping import Stepper
+
+
+class PortableLearner:
+    """`program_for` gives the module at the widths of some weights, and `width` is that of its outputs."""
+
+    def __init__(
+        self,
+        library: Library,
+        schema: Schema,
+        program_for: Callable[[Mapping[str, Shape]], Program],
+        frozen: Tensors,
+        width: int,
+    ) -> None:
+        self._library, self._schema, self._program_for = library, schema, program_for
+        self._frozen, self._width = self._put(frozen), width
+
+    def train(self, lesson: Lesson) -> Trained:
+        if not (sparse := lesson.adjustments.sparse):
+            return self._train(lesson)
+        # There are no sparse kernels here, so such a layer runs dense under its mask.
+        masked = Masked(self._schema, sparse)
+        lesson = lesson.mapped(masked.dense)
+        masks = {name: masked.dense(name, np.ones(len(active), bool)) for name, active in sparse.items()}
+        asked = replace(lesson.adjustments, masks=lesson.adjustments.masks | masks, sparse={})
+        return self._train(replace(lesson, adjustments=asked)).mapped(masked.project)
+
+    def _train(self, lesson: Lesson) -> Trained:
+        (program, weights, statistics), get = self._begin(lesson.weights), self._library.get
+        stepper, losses, correct = Stepper(self._library, lesson), [], []
+        for step, (x, y) in enumerate(lesson.batches):
+            done = self._pass(program, weights, statistics, (x, y), lesson, step)
+            weights, statistics = stepper.step(weights, done.gradients), done.statistics
+            losses.append(float(get(done.loss)))
+            correct.append(_count_correct(get(done.outputs), y))
+        # These libraries do not count batches, so the counters are kept here.
+        counters = {
+            name: np.asarray(lesson.weights[name] + len(losses)) for name in self._schema.names(Role.COUNTER)
+        }
+        trained = {name: get(values) for name, values in (weights | statistics).items()} | counters
+        state = stepper.state() if lesson.return_state else {}
+        return Trained(
+            trained, np.array(losses), np.array(correct), state, stepper.gradient_sums(), stepper.importance()
+        )
+
+    def gradient(self, lesson: Lesson) -> Tensors:
+        (program, weights, statistics), sums, examples = self._begin(lesson.weights), dict[str, Array](), 0
+        for step, batch in enumerate(lesson.batches):
+            gradients = self._pass(program, weights, statistics, batch, lesson, step).gradients
+            for name in lesson.adjustments.start_gradient:
+                sums[name] = sums.get(name, 0) + len(batch[1]) * self._library.get(gradients[name])
+            examples += len(batch[1])
+        return {name: np.asarray(total / examples) for name, total in sums.items()}
+
+    def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score:
+        (program, trainable, statistics), score = self._begin(weights), Score()
+        for x, y in batches:
+            outputs = self._library.get(program.forward(self._frozen | trainable | statistics, x)).reshape(
+                len(y), -1
+            )
+            targets = _targets(y, outputs.shape[1])
+            loss = mean_loss(
+                local.loss, outputs.astype(float), targets, _log_softmax, lambda z: np.logaddexp(0, z)
+            )
+            score += Score(len(y), float(loss) * len(y), _count_correct(outputs, y))
+        return score
+
+    def predict(self, weights: Tensors, batches: Iterable[Batch]) -> Array:
+        program, trainable, statistics = self._begin(weights)
+        everything = self._frozen | trainable | statistics
+        return np.concatenate([self._library.get(program.forward(everything, x)) for x, _ in batches]).astype(
+            float
+        )
+
+    def statistics(self, weights: Tensors, batch: Array) -> Tensors:
+        """One pass from running statistics of 0 and one from 1 give each layer's momentum, and so its own."""
+        (program, trainable, running), targets = (
+            self._begin(weights),
+            np.zeros((len(batch), self._width), np.float32),
+        )
+        passes = (
+            program.differentiate(
+                trainable,
+                self._frozen | {n: 0 * v + start for n, v in running.items()},
+                batch,
+                targets,
+                "squared-error",
+                0,
+            )
+            for start in (0, 1)
+        )
+        low, high = ({name: self._library.get(done.statistics[name]) for name in running} for done in passes)
+        return {name: low[name] / (1 - np.median(high[name] - low[name])) for name in running}
+
+    def _pass(
+        self, program: Program, weights: Arrays, statistics: Arrays, batch: Batch, lesson: Lesson, step: int
+    ) -> Pass:
+        (x, y), seed = batch, seeds.derive(lesson.seed, "step", step) % 2**31
+        targets = _targets(y, self._width)
+        done = program.differentiate(weights, self._frozen | statistics, x, targets, lesson.local.loss, seed)
+        return done._replace(statistics={name: done.statistics[name] for name in statistics})
+
+    def _begin(self, weights: Tensors) -> tuple[Program, Arrays, Arrays]:
+        schema = self._schema
+        shapes = {
+            name: weights[name].shape if name in weights else spec.shape
+            for name, spec in schema.tensors.items()
+        }
+        trainable, statistics = (
+            {name: weights[name] for name in schema.names(role)} for role in (Role.TRAINABLE, Role.STATISTIC)
+        )
+        return self._program_for(shapes), self._put(trainable), self._put(statistics)
+
+    def _put(self, tensors: Tensors) -> Arrays:
+        return {name: self._library.put(values) for name, values in tensors.items()}
+
+
+def _targets(y: Array, width: int) -> Array:
+    """Shaped like the outputs: quantities, one logit's 0 or 1, or one-hot rows."""
+    if y.dtype.kind == "f" or width == 1:
+        return y.reshape(len(y), width).astype(np.float32)
+    return np.asarray(y[:, None] == np.arange(width), np.float32)
+
+
+def _count_correct(outputs: Array, y: Array) -> float:
+    if y.dtype.kind == "f":
+        return math.nan
+    return float(((outputs.reshape(-1) > 0 if outputs.size == len(y) else outputs.argmax(1)) == y).sum())
+
+
+def _log_softmax(logits: Array) -> Array:
+    return np.asarray(logits - np.logaddexp.reduce(logits, 1, keepdims=True))

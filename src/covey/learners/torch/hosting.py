@@ -1,0 +1,18 @@
+"""A PyTorch model at a site."""
+
+from covey.errors import require
+from covey.learners.frameworks import Hosting, Model
+from covey.learners.torch.source import ModelSource
+from covey.learners.torch.survey import check_devices, survey
+
+
+def host(hosting: Hosting) -> Model:
+    require(not hosting.names, "--map is for other frameworks. A PyTorch model needs the server's own names.")
+    check_devices((hosting.device,))
+    source, view = (
+        ModelSource(hosting.model, hosting.batch[0].shape[1:], hosting.outputs, hosting.seed),
+        hosting.plan.view,
+    )
+    return survey(
+        source, hosting.batch, hosting.plan.local, view.cuts_channels, view.replaces_kernels, view.shrinks
+    )[0]
