@@ -53,6 +53,15 @@ def test_the_last_site_is_charged_its_lag_behind_the_median_by_cause(slow, blame
     assert re.match(f"client_1 .* 1 of 1 round.* cause: {cause}", stragglers(History(events)).caption)
 
 
+def test_delays_add_up_over_rounds_and_the_worst_site_leads():
+    events = (
+        a_round(1, (1, 1, 1), (1, 3, 1)) + a_round(2, (1, 1, 6), (1, 1, 1)) + a_round(3, (1, 1, 1), (1, 2, 1))
+    )
+    drawn = lines(stragglers(History(events)).views[""])
+
+    assert (drawn["Network"], drawn["Compute"][0]) == (([5, 0], ["client_0", "client_1"]), [0, 3])
+
+
 def test_nobody_is_blamed_when_all_arrive_together():
     assert stragglers(History(a_round(1, (1, 2, 1), (2, 1, 1)))) is None
 

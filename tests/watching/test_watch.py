@@ -1,9 +1,11 @@
 """The callback, and the dashboard beside a run."""
 
 import signal
+import socket
 import subprocess
 import sys
 import threading
+from urllib.parse import urlsplit
 
 import pytest
 from reports.report_events import evaluation, start
@@ -22,7 +24,7 @@ SMALL = BLOBS | {"model": tiny(), "clients": 3, "rounds": 3}
 
 def refuses_connections(url):
     try:
-        ask(url)
+        socket.create_connection(("127.0.0.1", urlsplit(url).port)).close()
     except ConnectionError:
         return True
     return False
@@ -80,6 +82,7 @@ def test_a_callback_that_raises_is_reported_once_and_called_again(tmp_path):
     assert said == ["The callback raised SystemExit: no more. Its later errors are not shown."]
 
 
+@pytest.mark.heavy
 def test_the_dashboard_lives_as_long_as_its_run_even_one_that_fails(tmp_path):
     said = []
 
@@ -112,11 +115,12 @@ def test_trackers_are_checked_before_a_run(tmp_path, monkeypatch):
 def test_a_dashboard_that_dies_or_hangs_changes_nothing(run, tmp_path, monkeypatch, fate):
     monkeypatch.setattr(watchers, "CATCH_UP_SECONDS", 1)
     plain, said, started = run(**SMALL), [], []
+    (tmp_path / "watched").mkdir()
     with monkeypatch.context() as patch:
         popen = subprocess.Popen
         patch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
         with watch(tmp_path / "watched", **NOBODY | {"dashboard": "127.0.0.1:0"}, say=said.append):
-            until(lambda: said)
+            assert ask(address_in(until(lambda: said)))[0] == 200
             started[0].send_signal(fate)
             result = run(**SMALL, out=tmp_path / "watched")
 

@@ -1,6 +1,6 @@
 """What the charts know about a run, folded from its events one at a time.
 
-Memory does not grow with the number of events, and a history can be drawn between any two of them.
+Memory is bounded however many events there are, and a history can be drawn between any two of them.
 """
 
 from collections import Counter, defaultdict, deque
@@ -19,6 +19,7 @@ MAX_DISTINCT_TEXTS = 50
 MAX_KEPT_ROUNDS = 200
 MAX_ROUND_TASKS = 100_000
 MAX_PROBLEMS = 30
+MAX_KEPT_REPLIES = 4000
 
 
 class Point(NamedTuple):
@@ -62,7 +63,8 @@ class Curve(Thinned[Point]):
 
 
 class History:
-    def __init__(self, events: Iterable[Event] = ()) -> None:
+    def __init__(self, events: Iterable[Event] = (), replies: int = MAX_KEPT_REPLIES) -> None:
+        """`replies` are kept for the sites' own curves, which a report draws only if they are few."""
         self.start: Event = {}
         self.rounds = 0
         self.time = 0.0
@@ -81,7 +83,7 @@ class History:
         self.observations: defaultdict[str, Thinned[Observation]] = defaultdict(
             lambda: Thinned(MAX_OBSERVATIONS)
         )
-        self.sites = Sites()
+        self.sites = Sites(replies)
         self.by_round: Thinned[Round] = Thinned(MAX_KEPT_ROUNDS)
         self.traffic: Thinned[tuple[int, float, float]] = Thinned(MAX_KEPT_ROUNDS)  # totals down and up
         self.problems: deque[Problem] = deque(maxlen=MAX_PROBLEMS)

@@ -1,6 +1,7 @@
 """Events as the charts read them."""
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ Event = Mapping[str, Any]
 
 PHASES = ("download", "compute", "upload", "waiting", "server")
 SCORES = ("loss", "accuracy", "held_out_loss", "held_out_accuracy", "trained_loss", "trained_accuracy")
+
+_NUMBERS = (float, int)
 
 
 class Task(NamedTuple):
@@ -24,9 +27,9 @@ class Task(NamedTuple):
     def of(cls, event: Event) -> "Task":
         return cls(
             client=int(event["client"]),
-            name=str(event.get("name", event["client"])),
+            name=sys.intern(str(event.get("name", event["client"]))),
             round=int(event.get("round") or 0),
-            status=str(event["status"]),
+            status=sys.intern(str(event["status"])),
             reason=str(event.get("reason") or ""),
             start=amount(event, "start"),
             phases=tuple([amount(event, phase) for phase in PHASES]),
@@ -52,8 +55,9 @@ class Task(NamedTuple):
 
 def finite(value: object) -> float | None:
     """`value` if it is a finite number. A diverged run logs NaN, which JSON cannot carry."""
-    return value if isinstance(value, (int, float)) and math.isfinite(value) else None
+    return value if isinstance(value, _NUMBERS) and math.isfinite(value) else None
 
 
 def amount(event: Event, field: str) -> float:
-    return finite(event.get(field)) or 0.0
+    value = event.get(field)
+    return value if isinstance(value, _NUMBERS) and math.isfinite(value) else 0.0

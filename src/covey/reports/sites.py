@@ -10,8 +10,7 @@ from covey.reports.rounds import Delay
 MAX_SITES = 50_000
 CAUSES = ("compute", "network", "silence")
 
-# The tasks kept for each site: many in a small federation, and few in a huge one.
-_KEPT_IN_ALL, _FEWEST_KEPT, _MOST_KEPT = 200_000, 8, 300
+_FEWEST_KEPT, _MOST_KEPT = 2, 300
 _ABOUT = ("framework", "device", "examples", "parameters")
 
 
@@ -50,13 +49,15 @@ class Site:
 class Sites(dict[str, Site]):
     """By name, in order of appearance."""
 
-    def __init__(self) -> None:
+    def __init__(self, replies: int) -> None:
+        """The sites share room for that many `replies`, so each keeps fewer in a larger federation."""
         super().__init__()
+        self._replies = replies
         self.full = False
         self._kept = _MOST_KEPT
 
     def add_census(self, start: Event) -> None:
-        self._kept = min(max(_KEPT_IN_ALL // (start.get("clients") or 1), _FEWEST_KEPT), _MOST_KEPT)
+        self._kept = min(max(self._replies // (start.get("clients") or 1), _FEWEST_KEPT), _MOST_KEPT)
         for name, examples in zip(start.get("names") or (), start.get("examples") or (), strict=False):
             if site := self._site(str(name)):
                 site.about["examples"] = examples

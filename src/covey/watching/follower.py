@@ -48,18 +48,19 @@ class Follower:
         read = b"".join(lines)
         self.offset += len(read)
         self._tail = (self._tail + read[-_REMEMBERED_BYTES:])[-_REMEMBERED_BYTES:]
-        events = [event for line in lines if self._wanted(line) and (event := self._parse(line))]
+        events = self._parse(list(filter(self._wanted, lines)))
         return Batch(events, rewound, more=bool(lines) and not unfinished and self.offset < self.size)
 
-    def _parse(self, line: bytes) -> Record | None:
+    def _parse(self, lines: list[bytes]) -> list[Record]:
         try:
-            event = json.loads(line)
+            values = json.loads(b"[%s]" % b",".join(lines))  # much quicker than a call for each line
         except (ValueError, RecursionError):
-            event = None
-        if isinstance(event, dict) and "event" in event:
-            return event
-        self.unreadable += 1
-        return None
+            if len(lines) > 1:
+                return [event for line in lines for event in self._parse([line])]
+            values = [None]
+        events = [value for value in values if isinstance(value, dict) and "event" in value]
+        self.unreadable += len(values) - len(events)
+        return events
 
 
 def stamp(path: Path) -> Stamp:

@@ -16,6 +16,7 @@ MAX_RUNS = 200
 _MAX_DEPTH = 3
 _MAX_FOLDERS = 5000
 _DETAILED_RUNS = 4
+_KEPT_REPLIES = 150_000  # any site's own page may be asked for
 _SEARCH_SECONDS = 2.0
 _TASK_LINE = b'{"event": "task"'
 
@@ -24,7 +25,7 @@ class LiveRun:
     def __init__(self, path: Path, with_tasks: bool) -> None:
         """Tasks are most of a log, and runs side by side need none of them."""
         self.folder = RunFolder(path)
-        self.history = History()
+        self.history = History(replies=_KEPT_REPLIES)
         self.settings: dict[str, Any] = {}
         self.summary: dict[str, Any] | None = None
         self.behind = False
@@ -57,13 +58,13 @@ class LiveRun:
         while self.behind and time.monotonic() < deadline:
             events, rewound, self.behind = self._follower.read()
             if rewound:
-                self.history, self._malformed = History(), 0
+                self.history, self._malformed = History(replies=_KEPT_REPLIES), 0
             for event in events:
                 try:
                     self.history.add(event)
                 except (KeyError, TypeError, ValueError, AttributeError):
                     self._malformed += 1
-        self.version = (*stamps, (self._follower.offset,))
+        self.version = (*stamps, (self._follower.offset, self.behind))
 
 
 class Library:

@@ -59,7 +59,8 @@ def stragglers(history: History) -> Chart | None:
     guilty = [site for site in history.sites.values() if site.rounds_held]
     if not guilty:
         return None
-    shown = heapq.nlargest(MAX_ROWS, guilty, key=lambda site: sum(site.held))
+    candidates = history.sites.values() if len(history.sites) <= MAX_ROWS else guilty
+    shown = heapq.nlargest(MAX_ROWS, candidates, key=lambda site: sum(site.held))
     worst, lost = shown[0], sum(shown[0].held)
     caption = (
         f"{shorten(worst.name, 40)} kept the others waiting in {worst.rounds_held:,} of "
