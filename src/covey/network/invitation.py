@@ -20,7 +20,6 @@ _PEM = re.compile(r"(-----BEGIN [A-Z ]+-----)(.*?)(-----END [A-Z ]+-----)", re.D
 
 @dataclass(frozen=True)
 class Invitation:
-    name: str
     address: str
     server_name: str  # in the server's certificate; empty if that is the address's host
     authority: str = field(repr=False)  # that signed the server's certificate
@@ -28,12 +27,17 @@ class Invitation:
     key: str = field(repr=False)
 
     @property
+    def name(self) -> str:
+        subject = x509.load_pem_x509_certificate(self.certificate.encode()).subject
+        return str(subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)[0].value)
+
+    @property
     def run(self) -> str:
         """Tells runs apart: each has an authority of its own for its sites."""
         return x509.load_pem_x509_certificate(self.certificate.encode()).issuer.rfc4514_string()
 
     def text(self) -> str:
-        heading = "# A Covey invitation. Keep it secret: whoever holds it can join under this name.\n"
+        heading = f"# A Covey invitation. Keep it secret: whoever holds it can join as {self.name}.\n"
         return heading + tomli_w.dumps({"format": FORMAT, **asdict(self)}, multiline_strings=True)
 
     @classmethod

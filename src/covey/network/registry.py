@@ -86,7 +86,6 @@ class Registry:
                 require(other.revoked, f"{name} has an invitation. To replace it, first use --revoke {name}.")
             pair = office.authority.for_site(name)
             invitation = Invitation(
-                name,
                 f"{host}:{port}",
                 office.server_name,
                 office.server_authority,

@@ -1,7 +1,9 @@
 """A MindSpore cell at a site, as functions of the canonical tensors."""
 
 import copy
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import mindspore
@@ -35,6 +37,9 @@ class MindSpore:
             f"MindSpore needs NumPy 1, and this is {np.__version__}. Install Covey's `mindspore` extra in an "
             "environment of its own.",
         )
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as the other libraries do
+            with suppress(RuntimeError):  # it can be set only once
+                mindspore.device_context.cpu.op_tuning.threads_num(max(int(threads), 1))
         target, _, number = device.partition(":")
         try:
             mindspore.set_device(_TARGETS.get(target.lower(), target), int(number) if number else None)

@@ -8,6 +8,7 @@ from mindspore import nn, ops
 from covey.core.schema import Shape
 from covey.models import layers as described
 
+_LOWEST = -3e38
 _KEPT = 0.9  # of the running statistics: MindSpore's momentum is one minus PyTorch's
 
 
@@ -31,7 +32,9 @@ class Plain(nn.Cell):
     def construct(self, x: Any) -> Any:
         match self.described:
             case described.MaxPool(kernel, stride, padding, round_up):
-                return ops.max_pool2d(x, kernel, stride, padding, ceil_mode=round_up)
+                # On a CPU, ops.max_pool2d with its own padding is twenty times slower.
+                edges = (padding, padding + (stride - 1) * round_up)
+                return ops.MaxPool(kernel, stride)(ops.pad(x, edges * 2, value=_LOWEST) if any(edges) else x)
             case described.Reshape(shape):
                 return x.reshape(len(x), *shape)
             case described.Flatten():
