@@ -1,9 +1,11 @@
+import itertools
 import json
 import os
 import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from reports.report_events import evaluation, round_end, start, task
@@ -11,7 +13,7 @@ from watching.watched_runs import append, ask, cards, encoded, serving, state, w
 
 from covey import watching
 from covey.errors import InputError
-from covey.watching import address, library
+from covey.watching import address, library, pages
 
 
 @pytest.fixture
@@ -52,6 +54,19 @@ def test_only_new_lines_are_read(folder, monkeypatch):
         state(server.url)
 
     assert added == [round_end(2)]
+
+
+def test_a_long_log_shows_its_progress_rather_than_figures_from_its_middle(folder, monkeypatch):
+    append(folder, *[{"event": "notice", "message": "x" * 1_100_000}] * 2, evaluation(2, accuracy=0.77))
+    clock = itertools.count()  # so that each request has time for one batch
+    monkeypatch.setattr(library, "time", SimpleNamespace(monotonic=clock.__next__, time=time.time))
+    monkeypatch.setattr(pages, "time", library.time)
+    monkeypatch.setattr(pages, "_READING_SECONDS", 1.5)
+    with serving(folder) as server:
+        first = json.loads(ask(server.url, "/state")[1])
+
+        assert (first["status"], first["stats"], first["behind"]) == ("Reading the log: 50%", "", True)
+        assert "77.0%" in state(server.url)["stats"]
 
 
 def test_a_damaged_log_shows_the_rest_and_says_so(folder):

@@ -54,9 +54,8 @@ def sites_card(history: History, browsing: Browsing | None = None) -> str:
     head = "".join(_heading(column, sort, browsing is not None) for column in columns)
     rows = "".join(_row(site, columns) for site in shown)
     table = listing(head, rows)
-    search = (
-        '<input type="search" aria-label="Search" placeholder="Search by name, state, framework or device">'
-    )
+    hint = "Search by name" if history.clock == "simulated" else "Name, state, framework or device"
+    search = f'<input type="search" aria-label="Search" placeholder="{hint}">'
     note = "" if len(shown) == len(everyone) else _extent(history, len(found), page, len(shown))
     if browsing is not None and last_page:
         note += _turn("Previous", page - 1, page > 0) + _turn("Next", page + 1, page < last_page)

@@ -23,6 +23,7 @@ from covey.watching.status import status_of
 State = dict[str, Any]
 
 _READING_SECONDS = 0.7  # for one request, so that a long log shows its progress
+_WORTH_DRAWING = 0.9  # of the log: before that, drawing would only slow the reading
 _REMEMBERED_PAGES = 8
 
 
@@ -47,7 +48,9 @@ class Pages:
             run.refresh(deadline)
             trail = [link("All runs")] if name else []
             label = name or self._library.root.name
-            if "site" in query:
+            if run.behind and run.share_read < _WORTH_DRAWING:
+                draw = partial(_page, label, "", [], {})
+            elif "site" in query:
                 trail.append(link(label, run=name))
                 draw = partial(_site_page, run, query["site"])
             else:

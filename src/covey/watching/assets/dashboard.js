@@ -34,7 +34,7 @@ function morph(old, fresh) {
   while (old.childNodes.length > children.length) old.lastChild.remove();
 }
 
-// Drawing is most of the page's work, so a chart out of sight waits until it is scrolled to.
+// Drawing is most of the page's work, so during a run a chart out of sight waits until it is scrolled to.
 const outdated = new Set();
 const inSight = new WeakSet();
 const sight = new IntersectionObserver(
@@ -46,7 +46,12 @@ const sight = new IntersectionObserver(
 );
 
 function drawOutdated() {
-  for (const element of outdated) if (inSight.has(element) && outdated.delete(element)) cards.get(element).draw();
+  const busy = shown.state?.mood === "live" || shown.state?.behind;
+  for (const element of outdated) {
+    if (busy && !inSight.has(element)) continue;
+    outdated.delete(element);
+    cards.get(element).draw();
+  }
 }
 
 function updateCard(element, html) {
