@@ -1,17 +1,30 @@
-"""The arguments that a user's model factory asks for."""
+"""Calls a user's model factory with the arguments that it asks for."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
 from covey.core.schema import Shape
-from covey.errors import InputError
+from covey.errors import InputError, describe
 
 
-def factory_arguments(
-    factory: Callable[..., Any], input_shape: Shape, outputs: int, **more: Any
-) -> dict[str, Any]:
+def built_by(factory: Callable[..., Any], input_shape: Shape, outputs: int, **more: Any) -> Any:
+    arguments = _arguments(factory, input_shape, outputs, **more)
+    with building():
+        return factory(**arguments)
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"Building the model failed with {describe(error)}") from error
+
+
+def _arguments(factory: Callable[..., Any], input_shape: Shape, outputs: int, **more: Any) -> dict[str, Any]:
     offered = {"input_shape": input_shape, "num_classes": outputs, **more}
     arguments = {}
     # A metaclass, such as Flax's, hides a class's own signature behind *args.

@@ -4,8 +4,6 @@ All that happens becomes an entry. The core handles it, the journal makes it dur
 site hear of it. After a crash, the same `step` replays the journal's entries.
 """
 
-import math
-import queue
 import time
 from collections import deque
 from collections.abc import Callable
@@ -24,18 +22,16 @@ from covey.core.schema import Tensors
 from covey.core.server import Server
 from covey.data.naming import listed
 from covey.errors import RunError
-from covey.network import limits, timing
+from covey.network import limits
 from covey.network.farewell import Farewell
 from covey.network.journal import Entry, Journal
-from covey.network.members import Attendance, Member
-from covey.network.seats import Arrived, Delivered, Failed, Left, News, Offer, Seats
+from covey.network.members import Member
+from covey.network.reception import Reception, presence
+from covey.network.seats import Offer, Seats
 from covey.runs.per_site import PerSite
 from covey.runs.settings import Settings
 from covey.runs.store import ClientStore
 
-_TICK_SECONDS = 0.1
-_REMINDER_SECONDS = 60.0
-_RESTART_GRACE = 60.0  # sites back off while the server is away
 _SPOOL_BYTES = 1 << 30  # beyond which a checkpoint clears the journal
 
 
@@ -65,10 +61,8 @@ class Coordinator(Driver):
         self._entry: Entry | None = None
         self._offers: dict[int, Offer] = {}
         self._scores: dict[int, Score] = {}
-        self._attendance = Attendance()
-        self._origin: float | None = None  # of the run's time on this process's clock, once it is live
-        self._waking, self._starved, self._ticked, self._reminded = True, False, 0.0, 0.0
-        self._delivered: Delivered | None = None
+        self._reception: Reception | None = None
+        self._starved = False
         per_site = PerSite.parse(settings.per_site)
         server.workload_of = lambda c: per_site.workload(self._members[c].name, self._members[c].framework)
 
@@ -76,10 +70,9 @@ class Coordinator(Driver):
         """Returns at every tick too, with nothing for `step` to do, so that the run's limits are checked."""
         if self._replay:
             return self.now
-        self._go_live()
-        now = self._time()
+        now = self._live().time()
         if now <= (self._settings.max_seconds or now):  # or the run ends, and nobody would handle the entry
-            self._entry = self._entry or self._due() or self._await_news(idle)
+            self._entry = self._entry or self._live().next_entry(idle)
         return now
 
     def step(self) -> list[Record]:
@@ -101,136 +94,15 @@ class Coordinator(Driver):
             self._answer(entry, actions)
         return records
 
-    def _time(self) -> float:
-        return self.now if self._origin is None else max(time.monotonic() - self._origin, self.now)
-
-    def _go_live(self) -> None:
-        """The run's clock stands still while the server is down, so no deadline passes then."""
-        if self._origin is not None:
-            return
-        self._origin, self._waking = time.monotonic() - self.now, True
-        grace = max(self._settings.grace_seconds, _RESTART_GRACE if self.now else 1.0)
-        if self.now:
-            self._say(
-                f"Expecting back, for {grace:g} s: {listed([m.name for m in self._members if m.examples])}."
+    def _live(self) -> Reception:
+        """It opens once the journal is replayed."""
+        if self._reception is None:
+            self._reception = Reception(
+                self.server, self._members, self._seats, self._settings, self.now, self._say
             )
-        for member in self._members:
-            self._attendance.expect(member.name, self.now + grace)
-        for ticket in self.server.tickets.values():
-            self._seats.offer(self._members[ticket.client].name, self._offers[ticket.task])
-
-    def _due(self) -> Entry | None:
-        now = self._time()
-        if now - self._ticked >= _TICK_SECONDS:
-            if entry := self._overdue(now):
-                return entry
-            self._ticked = now
-        if not self._waking:
-            return None
-        self._waking = False
-        away = [n for n, m in enumerate(self._members) if not self._attendance.reachable(m.name, now)]
-        if (
-            sum(bool(m.examples) for n, m in enumerate(self._members) if n not in away)
-            < self._settings.min_clients
-        ):
-            away = list(range(len(self._members)))
-        return {"kind": "wake", "now": now, "away": away}
-
-    def _overdue(self, now: float) -> Entry | None:
-        invited, deadline = set(self._seats.invited.values()), self.server.plan.schedule.deadline
-        for client, member in enumerate(self._members):
-            if member.examples and member.name not in invited:
-                return self._enrolment(
-                    client, replace(member, examples=0), _presence(member.name, "revoked", now)
-                )
-        for ticket in self.server.tickets.values():
-            if not self._attendance.reachable(self._members[ticket.client].name, now):
-                return self._drop(ticket.task, Status.LOST, "the site did not come back in time")
-            if ticket.stage != TRAINING and now - ticket.issued > (self._settings.stage_seconds or math.inf):
-                return self._drop(ticket.task, Status.FAILED, "it took longer than stage_seconds")
-            self._waking |= (
-                deadline is not None and ticket.stage == TRAINING and ticket.issued + deadline <= now
-            )
-        return None
-
-    def _await_news(self, idle: Idle) -> Entry | None:
-        try:
-            with idle():
-                news = self._seats.news.get(timeout=_TICK_SECONDS)
-        except queue.Empty:
-            if self.server.tickets and self._time() - max(self.now, self._reminded) > _REMINDER_SECONDS:
-                self._reminded = self._time()
-                working = [self._members[ticket.client].name for ticket in self.server.tickets.values()]
-                self._say(f"Still at work: {listed(working)}.")
-            return None
-        return self._entry_for(news, self._time())
-
-    def _entry_for(self, news: News, now: float) -> Entry | None:
-        match news:
-            case Arrived(name, profile):
-                self._attendance.arrive(name)
-                about = {
-                    "framework": profile.framework,
-                    "device": profile.device,
-                    "examples": profile.examples,
-                    "parameters": self.server.schema.parameters,  # which the site has shown that it has
-                }
-                names, member = (
-                    [m.name for m in self._members],
-                    Member.of(name, profile, self._settings.memory_mb),
-                )
-                client = names.index(name) if name in names else len(names)
-                return self._enrolment(client, member, _presence(name, "connected", now, **about))
-            case Left(name, reason):
-                self._attendance.expect(name, now + self._settings.grace_seconds)
-                return {
-                    "kind": "note",
-                    "now": now,
-                    "record": _presence(name, "disconnected", now, reason=reason),
-                }
-            case Failed(name, failure) if self._owns(name, failure.task):
-                return self._drop(failure.task, Status.FAILED, f"{failure.error}, whose text the site has")
-            case Delivered(name, parcel) if self._owns(name, parcel.range.task):
-                self._delivered = news
-                return (
-                    self._drop(parcel.range.task, Status.REJECTED, news.flaw)
-                    if news.flaw
-                    else self._reply(news, now)
-                )
-            case Delivered():
-                news.answer.set_result("its task was over")
-            case Exception():
-                raise news
-        return None
-
-    def _owns(self, name: str, task: int) -> bool:
-        return task in self.server.tickets and self._members[self.server.tickets[task].client].name == name
-
-    def _enrolment(self, client: int, member: Member, record: Record) -> Entry:
-        return {
-            "kind": "enrol",
-            "now": record["time"],
-            "client": client,
-            "member": vars(member),
-            "record": record,
-        }
-
-    def _drop(self, task: int, status: Status, reason: str) -> Entry:
-        return {"kind": "drop", "now": self._time(), "task": task, "status": status, "reason": reason}
-
-    def _reply(self, delivered: Delivered, now: float) -> Entry:
-        assert self._origin is not None
-        parcel, start = delivered.parcel, self.books.flights[delivered.parcel.range.task].start
-        stamps = (stamp - self._origin for stamp in (parcel.received, parcel.sent, delivered.at))
-        return {
-            "kind": "reply",
-            "now": now,
-            "task": parcel.range.task,
-            "length": parcel.length,
-            "phases": timing.phases(start, *stamps),
-            "round_trip": parcel.round_trip,
-            "held_out": vars(parcel.held_out.score),
-        }
+            for ticket in self.server.tickets.values():
+                self._seats.offer(self._members[ticket.client].name, self._offers[ticket.task])
+        return self._reception
 
     def _event(self, entry: Entry, mapped: ExitStack) -> events.Event | None:
         match entry["kind"]:
@@ -250,7 +122,7 @@ class Coordinator(Driver):
 
     def _enrol(self, client: int, member: Member) -> events.Event | None:
         old = self._members[client] if client < len(self._members) else None
-        self._members[client : client + 1], self._waking = [member], True
+        self._members[client : client + 1] = [member]
         if member == old:
             return None
         forgetful = old is not None and old.instance != member.instance
@@ -301,14 +173,11 @@ class Coordinator(Driver):
                 return [self.books.end_round(number, self.now)]
             case events.Notice(message):
                 return [notice(message, self.now)]
-            case events.Wake(at):
-                self._waking |= at is None or at <= self.now
+            case events.Wake(at) if live:
+                self._live().waking |= at is None or at <= self.now
             case events.Starved() if live and not (self._starved or self.server.tickets):
                 self._starved = True
-                absent = [
-                    m.name for m in self._members if m.examples and m.name not in self._attendance.present
-                ]
-                self._say(f"Waiting for {listed(absent) or 'more sites'} to connect.")
+                self._say(f"Waiting for {listed(self._live().absent()) or 'more sites'} to connect.")
             case events.Halt(reason) if live:  # on a resume, the cause may have been mended
                 raise Halted(reason)
         return []
@@ -335,34 +204,35 @@ class Coordinator(Driver):
             self._store.commit(ticket.client, ticket.task, held.edits)
 
     def _answer(self, entry: Entry, actions: list[events.Action]) -> None:
-        if self._delivered:
-            self._delivered.answer.set_result(
+        reception = self._live()
+        if reception.delivered:
+            reception.delivered.answer.set_result(
                 next(a.reason for a in actions if isinstance(a, events.Settled))
             )
-            self._delivered = None
+            reception.delivered = None
         if entry["kind"] == "enrol":
+            reception.waking = True
             self._seats.remind(entry["member"]["name"])
 
     def held_out(self) -> Score:
         return sum((self._scores[client] for client in sorted(self._scores)), Score())
 
     def hand_out(self, weights: Tensors, measured: bool, idle: Idle) -> list[Record]:
-        self._go_live()
         names = [member.name for member in self._members if member.examples]
         farewell = Farewell(
             self._seats,
-            self._attendance,
+            self._live().attendance,
             self._settings,
             self._journal.beside("handed-out.safetensors"),
             measured,
             self._say,
         )
-        scores = farewell.hand_out(self.server, weights, self._members, self._time, idle)
+        scores = farewell.hand_out(self.server, weights, self._members, self._live().time, idle)
         self._scores = dict(enumerate(scores[name] for name in sorted(scores)))
         missing = [name for name in names if name not in scores]
         advice = f"Away without the final model: {listed(missing)}. `covey resume` offers it again."
-        finished = [_presence(name, "finished", self._time()) for name in scores]
-        return finished + ([notice(advice, self._time())] if missing else [])
+        finished = [presence(name, "finished", self._live().time()) for name in scores]
+        return finished + ([notice(advice, self._live().time())] if missing else [])
 
     @property
     def can_checkpoint(self) -> bool:
@@ -392,7 +262,3 @@ class Coordinator(Driver):
         self.now, self._members = saved["now"], [Member(**member) for member in saved["members"]]
         self._scores = {client: Score(**score) for client, score in saved["scores"]}
         self._offers = {task: self._offer(ticket) for task, ticket in self.server.tickets.items()}
-
-
-def _presence(name: str, state: str, now: float, **about: object) -> Record:
-    return {"event": "site", "time": now, "name": name, "state": state, **about}

@@ -11,7 +11,7 @@ from covey.core.examples import Array
 from covey.core.local import Loss
 from covey.core.schema import Shape
 from covey.errors import InputError, describe, require
-from covey.learners.factories import factory_arguments
+from covey.learners.factories import built_by
 from covey.learners.frameworks import Hosting, Model
 from covey.learners.jax.networks import Sequence
 from covey.learners.portable.library import Arrays, Link, Pass, mean_loss
@@ -46,11 +46,7 @@ class Jax:
 
     def own(self, model: Any, input_shape: Shape, outputs: int) -> nnx.Module:
         if callable(model) and not isinstance(model, nnx.Module) and not hasattr(model, "init"):
-            arguments = factory_arguments(model, input_shape, outputs, rngs=nnx.Rngs(0))
-            try:
-                model = model(**arguments)
-            except Exception as error:
-                raise InputError(f"Building the model failed with {describe(error)}") from error
+            model = built_by(model, input_shape, outputs, rngs=nnx.Rngs(0))
         require(
             isinstance(model, nnx.Module),
             f"A JAX model is a flax.nnx.Module or a function that returns one, not {type(model).__name__}.",

@@ -14,7 +14,7 @@ from covey.core.examples import Array
 from covey.core.local import Loss
 from covey.core.schema import Shape
 from covey.errors import InputError, describe, require
-from covey.learners.factories import factory_arguments
+from covey.learners.factories import built_by
 from covey.learners.frameworks import Hosting, Model
 from covey.learners.mindspore.networks import sequence
 from covey.learners.portable.library import Arrays, Link, Pass, mean_loss
@@ -62,11 +62,7 @@ class MindSpore:
         if isinstance(model, nn.Cell):
             return copy.deepcopy(model)
         if callable(model):
-            arguments = factory_arguments(model, input_shape, outputs)
-            try:
-                model = model(**arguments)
-            except Exception as error:
-                raise InputError(f"Building the model failed with {describe(error)}") from error
+            model = built_by(model, input_shape, outputs)
         require(
             isinstance(model, nn.Cell),
             f"A MindSpore model is an nn.Cell or a function that returns one, not {type(model).__name__}.",

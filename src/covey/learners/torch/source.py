@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from covey.core.schema import Shape
-from covey.errors import InputError, describe, require
-from covey.learners.factories import factory_arguments
+from covey.errors import require
+from covey.learners.factories import building, built_by
 from covey.learners.torch.isolation import seeded
 from covey.learners.torch.networks import build_network
 from covey.loading import locate
@@ -34,15 +34,10 @@ class ModelSource:
         with seeded(self.seed):
             if isinstance(model, Network):
                 return build_network(model)
-            arguments = (
-                {}
-                if isinstance(model, nn.Module)
-                else factory_arguments(model, self.input_shape, self.outputs)
-            )
-            try:
-                module = _copied(model, hollow) if isinstance(model, nn.Module) else model(**arguments)
-            except Exception as error:
-                raise InputError(f"Building the model failed with {describe(error)}") from error
+            if isinstance(model, nn.Module):
+                with building():
+                    return _copied(model, hollow)
+            module: nn.Module = built_by(model, self.input_shape, self.outputs)
         require(
             isinstance(module, nn.Module),
             f"The model's factory returned {type(module).__name__}; it must return a torch.nn.Module.",

@@ -1,0 +1,169 @@
+"""Turns what happens in real time into entries: the sites' news, and the timers that run out."""
+
+import math
+import queue
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from covey.core.books import Record
+from covey.core.driver import Idle
+from covey.core.events import Status
+from covey.core.messages import TRAINING
+from covey.core.server import Server
+from covey.data.naming import listed
+from covey.network import timing
+from covey.network.journal import Entry
+from covey.network.members import Attendance, Member
+from covey.network.seats import Arrived, Delivered, Failed, Left, News, Seats
+from covey.runs.settings import Settings
+
+_TICK_SECONDS = 0.1
+_REMINDER_SECONDS = 60.0
+_RESTART_GRACE = 60.0  # sites back off while the server is away
+
+
+class Reception:
+    """It only reads the server and the members.
+
+    The run's clock goes on from `now`. So it stands still while the server is down, and no deadline passes.
+    """
+
+    def __init__(
+        self,
+        server: Server,
+        members: list[Member],
+        seats: Seats,
+        settings: Settings,
+        now: float,
+        say: Callable[[str], None],
+    ) -> None:
+        self._server, self._members, self._seats, self._settings, self._say = (
+            server,
+            members,
+            seats,
+            settings,
+            say,
+        )
+        self._origin, self._ticked, self._heard = time.monotonic() - now, now, now
+        self.attendance, self.waking = Attendance(), True
+        self.delivered: Delivered | None = None  # behind the latest entry, and waiting for its answer
+        grace = max(settings.grace_seconds, _RESTART_GRACE if now else 0)
+        for member in members:
+            if (seat := seats.get(member.name)) and seat.ready:
+                self.attendance.arrive(member.name)
+            else:
+                self.attendance.expect(member.name, now + grace)
+        if self.absent():
+            say(f"Expecting back, for {grace:g} s: {listed(self.absent())}.")
+
+    def time(self) -> float:
+        return time.monotonic() - self._origin
+
+    def absent(self) -> list[str]:
+        return [m.name for m in self._members if m.examples and m.name not in self.attendance.present]
+
+    def next_entry(self, idle: Idle) -> Entry | None:
+        """Waits for a tick at most."""
+        if (now := self.time()) - self._ticked >= _TICK_SECONDS:
+            if entry := self._overdue(now):
+                return entry
+            self._ticked = now
+        if self.waking:
+            self.waking = False
+            return {"kind": "wake", "now": now, "away": self._away(now)}
+        try:
+            with idle():
+                news = self._seats.news.get(timeout=_TICK_SECONDS)
+        except queue.Empty:
+            if self._server.tickets and now - self._heard > _REMINDER_SECONDS:
+                self._heard = now
+                working = [self._members[ticket.client].name for ticket in self._server.tickets.values()]
+                self._say(f"Still at work: {listed(working)}.")
+            return None
+        self._heard = self.time()
+        return self._entry_for(news, self._heard)
+
+    def _away(self, now: float) -> list[int]:
+        here = [bool(m.examples) and self.attendance.reachable(m.name, now) for m in self._members]
+        enough = sum(here) >= self._settings.min_clients
+        return [client for client, reachable in enumerate(here) if not (reachable and enough)]
+
+    def _overdue(self, now: float) -> Entry | None:
+        invited, deadline = set(self._seats.invited.values()), self._server.plan.schedule.deadline
+        for client, member in enumerate(self._members):
+            if member.examples and member.name not in invited:
+                return _enrolment(client, replace(member, examples=0), presence(member.name, "revoked", now))
+        for ticket in self._server.tickets.values():
+            if not self.attendance.reachable(self._members[ticket.client].name, now):
+                return _drop(ticket.task, Status.LOST, "the site did not come back in time", now)
+            if ticket.stage == TRAINING:
+                self.waking |= ticket.issued + (deadline or math.inf) <= now
+            elif now - ticket.issued > (self._settings.stage_seconds or math.inf):
+                return _drop(ticket.task, Status.FAILED, "it took longer than stage_seconds", now)
+        return None
+
+    def _entry_for(self, news: News, now: float) -> Entry | None:
+        match news:
+            case Arrived():
+                return self._arrival(news, now)
+            case Left(name, reason):
+                self.attendance.expect(name, now + self._settings.grace_seconds)
+                record = presence(name, "disconnected", now, reason=reason)
+                return {"kind": "note", "now": now, "record": record}
+            case Failed(name, failure) if self._owns(name, failure.task):
+                return _drop(failure.task, Status.FAILED, f"{failure.error}, whose text the site has", now)
+            case Delivered(name, parcel) if self._owns(name, parcel.range.task):
+                self.delivered = news
+                return self._reply(news, now)
+            case Delivered():
+                news.answer.set_result("its task was over")
+            case Exception():
+                raise news
+        return None
+
+    def _owns(self, name: str, task: int) -> bool:
+        ticket = self._server.tickets.get(task)
+        return ticket is not None and self._members[ticket.client].name == name
+
+    def _arrival(self, arrived: Arrived, now: float) -> Entry:
+        name, profile, names = arrived.name, arrived.profile, [member.name for member in self._members]
+        self.attendance.arrive(name)
+        about = profile.model_dump(include={"framework", "device", "examples"})
+        # It has shown that its model is the server's.
+        record = presence(name, "connected", now, **about, parameters=self._server.schema.parameters)
+        client = names.index(name) if name in names else len(names)
+        return _enrolment(client, Member.of(name, profile, self._settings.memory_mb), record)
+
+    def _reply(self, delivered: Delivered, now: float) -> Entry:
+        parcel, task = delivered.parcel, delivered.parcel.range.task
+        if delivered.flaw:
+            return _drop(task, Status.REJECTED, delivered.flaw, now)
+        stamps = (stamp - self._origin for stamp in (parcel.received, parcel.sent, delivered.at))
+        return {
+            "kind": "reply",
+            "now": now,
+            "task": task,
+            "length": parcel.length,
+            "phases": timing.phases(self._server.tickets[task].issued, *stamps),
+            "round_trip": parcel.round_trip,
+            "held_out": vars(parcel.held_out.score),
+        }
+
+
+def presence(name: str, state: str, now: float, **about: object) -> Record:
+    return {"event": "site", "time": now, "name": name, "state": state, **about}
+
+
+def _enrolment(client: int, member: Member, record: Record) -> Entry:
+    return {
+        "kind": "enrol",
+        "now": record["time"],
+        "client": client,
+        "member": vars(member),
+        "record": record,
+    }
+
+
+def _drop(task: int, status: Status, reason: str, now: float) -> Entry:
+    return {"kind": "drop", "now": now, "task": task, "status": status, "reason": reason}
