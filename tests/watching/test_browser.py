@@ -142,7 +142,7 @@ def test_names_and_errors_stay_text_on_every_page(page, tmp_path):
         page.get_by_role("link", name=MARKUP).click()
         expect(page.locator(".findings")).to_contain_text(f"{MARKUP} failed in round 1: {MARKUP}")
         expect(page.locator(".findings")).to_contain_text(f"{MARKUP} kept the others waiting")
-        expect(plot(page, "Who holds the others up").locator(".ytick")).to_have_text([MARKUP])
+        expect(plot(page, "Who holds the others up").locator(".ytick").last).to_have_text(MARKUP)
         check()
         page.locator(".sites").get_by_role("link", name=MARKUP).click()
         expect(page.locator("h1")).to_have_text(MARKUP)

@@ -78,7 +78,8 @@ class ChartCard {
     this.note = element.querySelector(".note");
     this.group = element.querySelector("header").appendChild(document.createElement("div"));
     this.load(element.querySelector("script").textContent);
-    this.observer = new ResizeObserver(() => this.plot.clientWidth !== this.width && this.draw());
+    this.reserve(this.wanted());
+    this.observer = new ResizeObserver(() => this.view && this.plot.clientWidth !== this.width && this.draw());
     this.observer.observe(this.plot);
     cards.set(element, this);
   }
@@ -104,9 +105,15 @@ class ChartCard {
     return this.views.find((view) => view.name === name) ?? this.views[0];
   }
 
+  // So that the page has its shape before the chart is drawn.
+  reserve({ layout }) {
+    this.plot.style.minHeight = `${layout.height ?? DEFAULT_HEIGHT}px`;
+  }
+
   draw() {
     const same = this.view?.name === this.wanted().name;
     this.view = this.wanted();
+    this.reserve(this.view);
     const { name, note, data, layout } = this.view;
     const style = getComputedStyle(document.documentElement);
     this.width = this.plot.clientWidth;

@@ -3,6 +3,7 @@
 // The part of the address after # says which page this is, and how its table is sorted and searched.
 
 const POLL_MS = 1000;
+const DRAW_PAUSE_MS = 100;
 const TIMEOUT_MS = 30000;
 const byId = (id) => document.getElementById(id);
 const choices = () => new URLSearchParams(location.hash.slice(1));
@@ -10,6 +11,7 @@ const sources = new WeakMap(); // the HTML that each element was last made from
 let place; // which run and site are shown
 let asked = 0;
 let timer;
+let drawTimer;
 let shown = {};
 
 function parse(html) {
@@ -34,7 +36,8 @@ function morph(old, fresh) {
   while (old.childNodes.length > children.length) old.lastChild.remove();
 }
 
-// Drawing is most of the page's work, so during a run a chart out of sight waits until it is scrolled to.
+// Drawing is most of the page's work. Charts out of sight are drawn one by one, and during a run their
+// updates wait until they are scrolled to.
 const outdated = new Set();
 const inSight = new WeakSet();
 const sight = new IntersectionObserver(
@@ -46,11 +49,16 @@ const sight = new IntersectionObserver(
 );
 
 function drawOutdated() {
+  const draw = (element) => outdated.delete(element) && cards.get(element).draw();
+  [...outdated].filter((element) => inSight.has(element)).forEach(draw);
   const busy = shown.state?.mood === "live" || shown.state?.behind;
-  for (const element of outdated) {
-    if (busy && !inSight.has(element)) continue;
-    outdated.delete(element);
-    cards.get(element).draw();
+  const next = [...outdated].find((element) => !busy || !cards.get(element).view);
+  clearTimeout(drawTimer);
+  if (next) {
+    drawTimer = setTimeout(() => {
+      draw(next);
+      drawOutdated();
+    }, DRAW_PAUSE_MS);
   }
 }
 
@@ -66,7 +74,8 @@ function updateCard(element, html) {
 function createCard(html) {
   const element = document.adoptNode(parse(html).firstChild);
   if (element.matches(".chart")) {
-    new ChartCard(element); // which draws itself once it has a width
+    new ChartCard(element);
+    outdated.add(element);
     sight.observe(element);
   }
   return element;
