@@ -56,7 +56,7 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
         display = stack.enter_context(Display(settings)) if progress else None
         if display:
             display.say(_headline(experiment, schema.parameters, resuming))
-        stack.enter_context(watched(request, folder.path, display.say if display else lambda line: None))
+        stack.enter_context(watched(request, folder.path, display))
         store = ClientStore(folder.clients, schema, (settings.state_memory_mb or 0) * 1e6)
         simulator = Simulator(server, engine, store, experiment.fleet, settings.server_gflops, data.name)
         show = display.show if display else lambda record: None

@@ -76,7 +76,7 @@ def launch_server(request: Request, folder: RunFolder | None, resuming: bool, pr
         display = stack.enter_context(Display(settings)) if progress else None
         say: Say = display.say if display else lambda line: None
         say(f"Listening on {listen}. Invite a site with: covey invite {folder.path} NAME")
-        stack.enter_context(watched(request, folder.path, say))
+        stack.enter_context(watched(request, folder.path, display))
         try:
             with Interrupts().immediate(f"Stopped. Continue with: covey resume {folder.path}"):
                 if ground is None:

@@ -1,19 +1,23 @@
 """Starts whatever follows a run's log: the dashboard, trackers and a callback."""
 
-from collections.abc import Callable
+import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from covey import watching
+from covey.api.progress import Display
 from covey.api.request import Request
 from covey.runs.settings import Settings
+from covey.text import printable
 
 
 def check_watchers(settings: Settings) -> None:
     watching.check(_address(settings), settings.tensorboard, settings.mlflow)
 
 
-def watched(request: Request, folder: Path, say: Callable[[str], None]) -> AbstractContextManager[None]:
+def watched(request: Request, folder: Path, display: Display | None) -> AbstractContextManager[None]:
+    """A silent run still tells the dashboard's address and a tracker's trouble, on standard error."""
+    say = display.say if display else lambda line: print(printable(line), file=sys.stderr)
     settings = request.settings
     return watching.watch(
         folder,

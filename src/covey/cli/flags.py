@@ -45,7 +45,7 @@ Set = Annotated[
 
 
 def given_settings(flags: Mapping[str, Any], assignments: list[str] | None) -> dict[str, Any]:
-    settings = {name: value for name, value in flags.items() if value not in (None, False)}
+    settings = {name: value for name, value in flags.items() if value is not None and value is not False}
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
         require(equals and key.strip(), f"--set takes KEY=VALUE, as in --set clip=1, not {assignment!r}.")
