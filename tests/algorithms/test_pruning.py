@@ -231,6 +231,7 @@ covey.resume(folder, rounds=8, checkpoint_seconds=0, progress=False, **BLOBS)
 """
 
 
+@pytest.mark.heavy
 def test_a_kill_before_at_and_after_a_reconfiguration_gives_the_same_bits(run):
     whole, folder = run(rounds=8, **ADAPTIVE), run(rounds=1, **ADAPTIVE).path
     for fatal_round in "234":

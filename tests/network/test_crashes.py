@@ -26,6 +26,7 @@ def joining(venue, name):
     return venue.start("join", "--out", name, env=os.environ | environment | {"OMP_NUM_THREADS": "1"})
 
 
+@pytest.mark.heavy
 def test_kills_of_the_server_and_a_site_lose_nothing(venue, run):
     server = serving(venue, *PLAN, "--clients=3", "--rounds=30", "--set=grace_seconds=90")
     site, others = (

@@ -3,9 +3,12 @@
 import bisect
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
+from covey.core.examples import Array
 from covey.core.plan import Plan
 from covey.errors import InputError, require
 
@@ -34,12 +37,7 @@ def calibrated(plan: Plan, rounds: int | None, clients: int) -> Plan:
         replies = (rounds or 0) * schedule.per_round
         steps = math.ceil(replies / schedule.step_replies)
         planned = steps if schedule.independent else min(steps, math.ceil(_SLACK * replies / clients))
-        least = bisect.bisect_left(
-            range(_NOISES),
-            True,
-            lo=1,
-            key=lambda n: _epsilon(plan, clients, n * _NOISE_UNIT, planned) <= budget,
-        )
+        least = _first(lambda n: _epsilon(plan, clients, n * _NOISE_UNIT, planned) <= budget, _NOISES)
         require(least < _NOISES, f"No noise reaches an epsilon as small as {budget:g}. Raise it, or delta.")
         noise = round(least * _NOISE_UNIT, 3)
     limit = bisect.bisect_left(
@@ -73,18 +71,34 @@ def _sampling_rate(plan: Plan, clients: int) -> float | None:
     return min(plan.schedule.per_round / clients, 1.0) if plan.schedule.independent else None
 
 
+def _first(holds: Callable[[int], bool], most: int) -> int:
+    """The least whole number that passes, or `most`. Large noises are slow to account, so it starts low."""
+    low, high = 1, 1024
+    while high < most and not holds(high):
+        low, high = high, min(2 * high, most)
+    return bisect.bisect_left(range(high), True, lo=low, key=holds)
+
+
 def _epsilon(plan: Plan, clients: int, noise: float, steps: int) -> float:
     assert plan.privacy is not None
-    library, rate = _library(), _sampling_rate(plan, clients)
+    orders, one_step = _renyi(noise, _sampling_rate(plan, clients))
+    return float(_library().rdp.compute_epsilon(orders, steps * one_step, plan.privacy.delta)[0])
+
+
+@lru_cache(64)
+def _renyi(noise: float, rate: float | None) -> tuple[Array, Array]:
+    """The orders, and one step's divergence at each. Steps add up."""
+    library = _library()
     event = library.GaussianDpEvent(noise)
     event = event if rate is None else library.PoissonSampledDpEvent(rate, event)
-    # It warns of each Rényi order that it leaves out, which only makes the bound looser.
+    # It warns of each order that it leaves out, which only makes the bound looser.
     logger = logging.getLogger("absl")
     disabled, logger.disabled = logger.disabled, True
     try:
-        return float(library.rdp.RdpAccountant().compose(event, steps).get_epsilon(plan.privacy.delta))
+        accountant = library.rdp.RdpAccountant().compose(event)
     finally:
         logger.disabled = disabled
+    return accountant.orders, accountant.rdp
 
 
 def _library() -> Any:
