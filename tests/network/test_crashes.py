@@ -23,7 +23,10 @@ def serving(venue, *flags):
 
 def joining(venue, name):
     environment = {"COVEY_JOIN_INVITATION": str(venue.invitation(name)), "COVEY_JOIN_DATA": f"data/{name}"}
-    return venue.start("join", "--out", name, env=os.environ | environment | {"OMP_NUM_THREADS": "1"})
+    # As a shell starts a job in the background, with Ctrl-C ignored.
+    background_job = ("sh", "-c", 'trap "" INT; exec "$@"', "sh")
+    variables = os.environ | environment | {"OMP_NUM_THREADS": "1"}
+    return venue.start("join", "--out", name, prefix=background_job, env=variables)
 
 
 @pytest.mark.heavy

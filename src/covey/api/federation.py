@@ -7,6 +7,7 @@ from typing import Any
 
 from covey.algorithms import Recipe
 from covey.api import PathLike, opened
+from covey.api.interrupts import Interrupts
 from covey.api.joining import Premises, SiteResult
 from covey.api.request import gather
 from covey.api.result import Result
@@ -116,7 +117,7 @@ def join(
         say,
     )
     premises.check_data()
-    with folder.claimed():
+    with folder.claimed(), Interrupts().immediate("Stopped. Run the same command to continue."):
         score = Site(credential, address, premises, say, patience).run()
     return SiteResult(folder.path, finite(score.accuracy), finite(score.loss), premises.final_model)
 

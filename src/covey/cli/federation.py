@@ -108,7 +108,7 @@ def join(
 ) -> None:
     """Train as one site of a real federation. Run it again to continue after a stop."""
     options = {name: value for name, value in locals().items() if name != "invitation" and value is not None}
-    with reported("Stopped. Run the same command to continue."):
+    with reported():
         pairs = [pair.partition("=") for pair in options.pop("map", ())]
         require(all(all(pair) for pair in pairs), "--map takes YOURS=THEIRS, as in --map dense1=fc1.")
         result = covey.join(
