@@ -21,6 +21,7 @@ from covey.runs.settings import Settings
 from covey.runs.trees import load_tree, save_tree
 from covey.simulation.costs import typical_costs
 from covey.simulation.fleet import Fleet
+from covey.simulation.sizing import block_size
 
 if TYPE_CHECKING:
     from covey.learners.torch.learner import TorchModel
@@ -37,14 +38,17 @@ class Groundwork:
     def frozen(self) -> Tensors:
         return {name: self.identity.weights[name] for name in self.schema.names(Role.FROZEN)}
 
-    def server(
-        self, sizes: Array, fleet: Fleet, memory: Array, block_size: int, folder: RunFolder | None
-    ) -> Server:
+    @property
+    def block_size(self) -> int:
+        settings, data = self.experiment.settings, self.experiment.data
+        return settings.block_size or block_size(self.experiment.plan, self.schema, data.sizes)
+
+    def server(self, sizes: Array, fleet: Fleet, memory: Array, folder: RunFolder | None) -> Server:
         plan, seed = self.experiment.plan, self.experiment.settings.seed
         flow = self.model.flow if self.model.feeding.input_dtype.is_floating_point else None
         aids = Aids(typical_costs(plan, self.schema, fleet, sizes), flow)
         secret = secret_of(folder) if plan.privacy else None
-        return Server(plan, self.schema, self.identity.weights, sizes, seed, block_size, memory, aids, secret)
+        return Server(plan, self.schema, self.identity.weights, sizes, seed, memory, aids, secret)
 
     def notices(self, memory: Array) -> list[str]:
         plan = self.experiment.plan

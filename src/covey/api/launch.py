@@ -18,7 +18,6 @@ from covey.runs.folder import RunFolder
 from covey.runs.log import Record
 from covey.runs.per_site import PerSite
 from covey.runs.store import ClientStore
-from covey.simulation.blocks import block_size
 from covey.simulation.engines.base import Engine
 from covey.simulation.engines.inline import InlineEngine
 from covey.simulation.engines.processes import ProcessEngine
@@ -38,9 +37,7 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
         engine = stack.enter_context(closing(_engine(experiment)))
         ground = lay_groundwork(experiment, folder if resuming else None)
         schema, model, memory = ground.schema, ground.model, fleet.memory_bytes(data.clients)
-        server = ground.server(
-            data.sizes, fleet, memory, block_size(experiment.plan, schema, data.sizes), folder
-        )
+        server = ground.server(data.sizes, fleet, memory, folder)
         notices, saved = ground.notices(memory), last_checkpoint(folder, settings)
         if settings.per_site:
             per_site = PerSite.parse(settings.per_site)
@@ -58,7 +55,9 @@ def launch(request: Request, folder: RunFolder | None, resuming: bool, progress:
             display.say(_headline(experiment, schema.parameters, resuming))
         stack.enter_context(watched(request, folder.path, display))
         store = ClientStore(folder.clients, schema, (settings.state_memory_mb or 0) * 1e6)
-        simulator = Simulator(server, engine, store, experiment.fleet, settings.server_gflops, data.name)
+        simulator = Simulator(
+            server, engine, store, fleet, settings.server_gflops, data.name, ground.block_size
+        )
         show = display.show if display else lambda record: None
         summary = Session(settings, data, folder, simulator, engine, store, show, began, saved).run(
             _census(data), notices

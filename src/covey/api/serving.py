@@ -187,7 +187,7 @@ def _drivers(
     sizes, memory = np.array([m.examples for m in members]), np.array([m.memory for m in members])
     # The fleet is only PruneFL's time model here.
     fleet = fleet_of(settings).for_clients(lambda client: members[client].name, len(members))
-    server = ground.server(sizes, fleet, memory, 1, folder)
+    server = ground.server(sizes, fleet, memory, folder)
     ground.write(folder, server)
     engine, notices = InlineEngine(settings.device[0]), ground.notices(memory)
     if strangers := PerSite.parse(settings.per_site).strangers([member.name for member in members]):

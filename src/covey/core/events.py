@@ -86,7 +86,7 @@ Event = Woken | Replied | Dropped | Summed | Enrolled
 
 @dataclass(frozen=True)
 class Dispatch:
-    """Send these tasks, which form one block. `Server.task` gives each message."""
+    """Send these tasks. `Server.task` gives each message."""
 
     tickets: tuple[Ticket, ...]
 

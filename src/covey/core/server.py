@@ -73,14 +73,13 @@ class Server:
         weights: Tensors,
         examples: Array,
         seed: int,
-        block_size: int = 1,
         memory: Array | float = math.inf,
         aids: Aids | None = None,
         secret: Secret | None = None,
     ) -> None:
         require(secret or not plan.privacy, "A private plan needs a secret key for its noise.")
         self.secret = secret or Secret(str(seed).encode())
-        self.plan, self.schema, self.seed, self.block_size = plan, schema, seed, block_size
+        self.plan, self.schema, self.seed = plan, schema, seed
         self.roster = Roster(examples, memory)
         self.intake = Intake(plan, schema, population.weight_of(plan, self.roster))
         self._frozen = {name: weights[name] for name in schema.names(Role.FROZEN)}
@@ -171,11 +170,8 @@ class Server:
             return self._advance([], now) if self.plan.privacy else [Wake(now)]
         actions = self._publish() if clients and self.version not in self._published else []
         tickets = [self._issue(client, now) for client in clients]
-        actions += [
-            Dispatch(tuple(tickets[start : start + self.block_size]))
-            for start in range(0, len(tickets), self.block_size)
-        ]
         if tickets:
+            actions.append(Dispatch(tuple(tickets)))
             self.draws += 1
             if schedule.deadline is not None:
                 actions.append(Wake(now + schedule.deadline))
@@ -330,7 +326,6 @@ class Server:
         """Plain data that shares memory with the server, to be saved before the next event."""
         return {
             **{count: getattr(self, count) for count in _COUNTS},
-            "block_size": self.block_size,
             "population": [self.intake.population_weight, self.intake.era],
             "state": vars(self.state),
             "published": {str(version): vars(kept) for version, kept in self._published.items()},
@@ -345,7 +340,6 @@ class Server:
         """Continues from a snapshot. The server must be new, and built with the same arguments."""
         for count in _COUNTS:
             setattr(self, count, saved[count])
-        self.block_size = saved["block_size"]
         self.intake = self.buffer.intake = Intake(self.plan, self.schema, *saved["population"])
         self.state = Global(**saved["state"])
         self._published = {int(version): Published(**kept) for version, kept in saved["published"].items()}

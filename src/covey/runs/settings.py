@@ -231,6 +231,10 @@ class Settings(BaseModel):
         "Run", None, "Calibrate prediction sets that miss the true class at this rate, such as 0.1."
     )
     seed: Annotated[int, Field(ge=0, lt=2**63)] = _setting("Run", 0, "The seed of every random choice.")
+    stacking: bool = _setting("Run", True, "Train several clients in one pass, if the model allows it.")
+    block_size: Count | None = _setting(
+        "Run", None, "The most tasks that a worker gets at once. By default from the model and the plan."
+    )
     engine: Literal["processes", "inline"] = _setting("Run", "processes", "Where tasks run.")
     workers: Count | None = _setting("Run", None, "Worker processes. By default one for each core or GPU.")
     device: tuple[str, ...] = _setting("Run", ("cpu",), "A torch device, or several to spread workers over.")

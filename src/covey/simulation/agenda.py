@@ -11,7 +11,7 @@ AT_ONCE = -math.inf
 class Kind(IntEnum):
     """In the order in which they are handled at one moment."""
 
-    BLOCK = 0  # a block's replies arrive, or at least cannot arrive earlier
+    BLOCK = 0  # a reply or a summed block arrives, or at least cannot arrive earlier
     DROPOUT = 1
     WAKE = 2
 
@@ -19,7 +19,7 @@ class Kind(IntEnum):
 class Entry(NamedTuple):
     time: float
     kind: int
-    task: int = 0  # for a block, its first
+    task: int = 0  # for a summed block, its first
 
 
 class Agenda:

@@ -1,24 +1,122 @@
-"""How many tasks go to a worker together."""
+"""Gathers tasks into blocks, each of which is one job for a worker.
 
-from covey.core.client import planned_operations
-from covey.core.examples import Array
-from covey.core.plan import Plan
-from covey.core.schema import Schema
-from covey.core.slots.view import Projection
+A block's members decide how its sums and its stacked kernels round. So blocks follow from the order of
+events alone, and one that must run again after a resume runs with all the members that it had.
+"""
 
-# With this much training for each parameter, handing a block's sum over is a small part of its cost.
-_OPERATIONS_PER_PARAMETER = 2000
-_LARGEST = 20
-_FEWEST_BLOCKS = 4
-_MOST_STATE_VALUES = 4_000_000  # clients' state is not summed, so a block brings back each one's
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from covey.core.events import Ticket
+from covey.core.memory import StateStore
+from covey.core.messages import Task
+from covey.simulation.agenda import Entry
+from covey.simulation.engines.base import Engine, Order
+from covey.simulation.workshop import Assignment, Trained, Training
+
+EVEN_AMONG = 4  # a cohort is cut into a multiple of this, so that two or four workers finish together
 
 
-def block_size(plan: Plan, schema: Schema, examples: Array) -> int:
-    """From the plan and the model, never from the number of workers, because it decides how sums round."""
-    if not plan.summable:
-        return 1
-    typical = max(int(examples.sum() // (examples > 0).sum()), 1)
-    operations = max(planned_operations(plan, Projection(schema), typical), 1)
-    enough = int(_OPERATIONS_PER_PARAMETER * schema.parameters / operations)
-    largest = min(_LARGEST, _MOST_STATE_VALUES // schema.parameters) if plan.stateful else _LARGEST
-    return max(min(enough, largest, plan.schedule.per_round // _FEWEST_BLOCKS), 1)
+@dataclass(frozen=True)
+class Member:
+    ticket: Ticket
+    task: Task
+    soonest: Entry
+
+
+@dataclass(eq=False)
+class _Block:
+    members: list[Member]
+    summed: bool
+    gone: dict[int, Assignment] = field(default_factory=dict)  # settled while others were still out
+    order: Order | None = None
+
+
+class Blocks:
+    def __init__(self, engine: Engine, store: StateStore, size: int) -> None:
+        self._engine, self._store, self._size = engine, store, size
+        self._open: dict[int, Member] = {}
+        self._blocks: dict[int, _Block] = {}  # by each task that is out
+
+    def add(self, member: Member) -> None:
+        self._open[member.task.id] = member
+
+    @property
+    def full(self) -> bool:
+        return len(self._open) >= self._size
+
+    def close(self, summed: bool = False) -> list[int]:
+        """Hands the added tasks to the engine, and gives each new block's first."""
+        members, self._open = list(self._open.values()), {}
+        blocks = [_Block(members[a:b], summed) for a, b in pairwise(_cuts(len(members), self._size))]
+        for block in blocks:
+            self._submit(block)
+        return [block.members[0].task.id for block in blocks]
+
+    def result(self, task: int) -> Trained:
+        """What arrives with this task: its whole block if that is summed, and otherwise its own outcome."""
+        if task in self._open:
+            self.close()
+        block = self._blocks[task]
+        assert block.order is not None
+        trained: Trained = self._engine.result(block.order)
+        return trained if block.summed else replace(trained, outcomes={task: trained.outcomes[task]})
+
+    def remove(self, task: int) -> None:
+        """For a task that is settled, before its client's state changes."""
+        self._open.pop(task, None)
+        if (block := self._blocks.pop(task, None)) is None:
+            return
+        assert block.order is not None
+        if not any(member.task.id in self._blocks for member in block.members):
+            self._engine.cancel(block.order)
+            block.order = None  # it refers back to the block, and the cycle would keep the result alive
+        elif not block.summed:
+            gone = self._assignment(block, next(m for m in block.members if m.task.id == task))
+            # Read now, since a state on disk is deleted once it is replaced.
+            block.gone[task] = replace(gone, state=dict(gone.state))
+
+    def snapshot(self) -> dict[str, Any]:
+        def saved(block: _Block) -> dict[str, Any]:
+            gone = [[vars(a.ticket), vars(a.task), a.state] for a in block.gone.values()]
+            return {"tasks": [m.task.id for m in block.members], "summed": block.summed, "gone": gone}
+
+        closed = [saved(block) for block in dict.fromkeys(self._blocks.values())]
+        return {"size": self._size, "open": list(self._open), "closed": closed}
+
+    def restore(self, saved: dict[str, Any], member: Callable[[int], Member]) -> None:
+        self._size, self._open = saved["size"], {task: member(task) for task in saved["open"]}
+        for block in saved["closed"]:
+            gone = {
+                task["id"]: Assignment(Ticket(**ticket), Task(**task), state)
+                for ticket, task, state in block["gone"]
+            }
+            out = {task: member(task) for task in block["tasks"] if task not in gone}
+            soonest = min(one.soonest for one in out.values())
+            members = [out.get(t) or Member(gone[t].ticket, gone[t].task, soonest) for t in block["tasks"]]
+            self._submit(_Block(members, block["summed"], gone))
+
+    def _submit(self, block: _Block) -> None:
+        self._blocks |= {m.task.id: block for m in block.members if m.task.id not in block.gone}
+        block.order = self._engine.submit(partial(self._job, block), min(m.soonest for m in block.members))
+
+    def _job(self, block: _Block) -> Training:
+        """Built only when a worker is free, so that just a few clients' state is in memory at once."""
+        assignments = [self._assignment(block, member) for member in block.members]
+        return Training(assignments, summed=block.summed and len(assignments) > 1)
+
+    def _assignment(self, block: _Block, member: Member) -> Assignment:
+        gone = block.gone.get(member.task.id)
+        return gone or Assignment(member.ticket, member.task, self._store.get(member.ticket.client))
+
+
+def _cuts(tasks: int, size: int) -> list[int]:
+    """Where blocks of at most `size` begin and end. The longer ones come first."""
+    count = -(-tasks // size)
+    if count > 2:
+        count = min(-(-count // EVEN_AMONG) * EVEN_AMONG, tasks)
+    length, longer = divmod(tasks, count or 1)
+    return [number * length + min(number, longer) for number in range(count + 1)]

@@ -1,13 +1,13 @@
 """Drives the server under a virtual clock.
 
-A task's arrival depends on its reply's size, which is known only once it has run. So a block enters the
+A task's arrival depends on its reply's size, which is known only once it has run. So it enters the
 agenda at the earliest time that it could arrive. When that comes up, the simulator waits for the engine,
-and moves the block to its true time. Until then workers run it in the background, soonest first.
+and moves it to its true time. Until then workers run it in the background, soonest first. The replies of a
+summed block arrive together, under its first task.
 """
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 from covey.core import events, wire
@@ -22,9 +22,10 @@ from covey.core.roster import Timing
 from covey.core.server import Server
 from covey.errors import RunError
 from covey.simulation.agenda import AT_ONCE, Agenda, Entry, Kind
-from covey.simulation.engines.base import Engine, Order
+from covey.simulation.blocks import Blocks, Member
+from covey.simulation.engines.base import Engine
 from covey.simulation.fleet import Fleet
-from covey.simulation.workshop import Assignment, Outcome, Trained, Training
+from covey.simulation.workshop import Outcome, Trained
 
 _OPERATIONS_PER_MERGED_VALUE = 2
 
@@ -40,14 +41,14 @@ class Simulator(Driver):
         fleet: Fleet,
         server_gflops: float,
         name: Callable[[int], str],
+        block_size: int = 1,
     ) -> None:
-        self.server, self._engine, self._store = server, engine, store
+        self.server, self._store = server, store
         self._fleet, self._server_gflops = fleet, server_gflops
         self.now = 0.0
         self.books = Books(server, name)
         self._agenda = Agenda([Entry(0.0, Kind.WAKE)])
-        self._blocks: dict[int, list[int]] = {}  # by first task
-        self._orders: dict[int, Order] = {}
+        self._blocks = Blocks(engine, store, block_size)
         self._edits: dict[int, Edits] = {}
 
     def wait(self, idle: Idle = nullcontext) -> float:
@@ -55,13 +56,13 @@ class Simulator(Driver):
             entry = self._agenda.first()
             if entry.kind == Kind.WAKE:
                 return max(self.now, entry.time)
-            if entry.task not in (self._blocks if entry.kind == Kind.BLOCK else self.server.tickets):
+            if entry.task not in self.server.tickets:
                 self._agenda.pop()  # given up since
                 continue
             if entry.kind == Kind.DROPOUT:
                 return max(self.now, entry.time)
             with idle():
-                trained = self._engine.result(self._orders[entry.task])
+                trained = self._blocks.result(entry.task)
             arrival = self._resolve(trained)
             # Where the round waits for all, the order of arrival is of no consequence. Taking blocks in
             # the order in which they fold means that none has to be held.
@@ -109,7 +110,7 @@ class Simulator(Driver):
         return []
 
     def _launch(self, tickets: tuple[Ticket, ...]) -> None:
-        server, going = self.server, {}
+        server = self.server
         for ticket in tickets:
             task, pace = self._task(ticket), self._fleet.pace(server.seed, ticket.client, ticket.turn)
             size = wire.length(task)
@@ -127,15 +128,20 @@ class Simulator(Driver):
             self.books.open(flight)
             share = self._fleet.fails_at(server.seed, ticket.client, ticket.turn)
             if share is None:
-                going[ticket.task] = task
+                self._blocks.add(member := self._member(ticket, task))
+                if not server.summable:
+                    self._agenda.add(member.soonest)
             else:
                 self._agenda.add(Entry(self.now + share * (flight.arrival - self.now), Kind.DROPOUT, task.id))
-        if going:
-            soonest = max(self.books.flights[task].arrival for task in going)
-            entry = Entry(self.now if server.summable else soonest, Kind.BLOCK, min(going))
-            self._blocks[entry.task] = list(going)
-            self._agenda.add(entry)
-            self._submit(entry, list(going.values()))
+        if server.summable:
+            for first in self._blocks.close(summed=True):
+                self._agenda.add(Entry(self.now, Kind.BLOCK, first))
+        elif self._blocks.full or server.plan.schedule.synchronous or server.prelude.active:
+            self._blocks.close()
+
+    def _member(self, ticket: Ticket, task: Task | None = None) -> Member:
+        soonest = ticket.issued if self.server.summable else self.books.flights[ticket.task].arrival
+        return Member(ticket, task or self._task(ticket), Entry(soonest, Kind.BLOCK, ticket.task))
 
     def _task(self, ticket: Ticket) -> Task:
         # The client's own state serves as the server's copy of what it holds, since the two are equal.
@@ -148,18 +154,6 @@ class Simulator(Driver):
         plan = self.server.plan
         projection = plan.view.projection(self.server.schema, ticket.selection)
         return planned_operations(plan, projection, ticket.examples, ticket.work)
-
-    def _submit(self, entry: Entry, tasks: list[Task]) -> None:
-        tickets = [self.server.tickets[task.id] for task in tasks]
-        self._orders[entry.task] = self._engine.submit(partial(self._job, tickets, tasks), entry)
-
-    def _job(self, tickets: list[Ticket], tasks: list[Task]) -> Training:
-        """Built only when a worker is free, so that just a few clients' state is in memory at once."""
-        assignments = [
-            Assignment(ticket, task, self._store.get(ticket.client))
-            for ticket, task in zip(tickets, tasks, strict=True)
-        ]
-        return Training(assignments, summed=self.server.summable and len(assignments) > 1)
 
     def _resolve(self, trained: Trained) -> float:
         """The time at which the block's last reply arrives."""
@@ -179,9 +173,8 @@ class Simulator(Driver):
         flight.note(outcome.reply)
         flight.bytes_up = outcome.size
 
-    def _arrive(self, block: int) -> list[events.Event]:
-        del self._blocks[block]
-        trained: Trained = self._engine.result(self._orders.pop(block))
+    def _arrive(self, first: int) -> list[events.Event]:
+        trained = self._blocks.result(first)
         valid = {task: outcome for task, outcome in trained.outcomes.items() if outcome.drop is None}
         self._edits |= {task: outcome.edits for task, outcome in valid.items()}
         happened: list[events.Event] = [o.drop for o in trained.outcomes.values() if o.drop]
@@ -203,8 +196,7 @@ class Simulator(Driver):
         ticket, edits = settled.ticket, self._edits.pop(settled.ticket.task, {})
         if settled.status is Status.LATE:
             self.books.flights[ticket.task].cut(self.now)
-            if self._blocks.pop(ticket.task, None):
-                self._engine.cancel(self._orders.pop(ticket.task))
+        self._blocks.remove(ticket.task)
         if edits and settled.status is Status.ACCEPTED:
             self._store.commit(ticket.client, ticket.task, edits)
         return self.books.settle(settled)
@@ -221,7 +213,7 @@ class Simulator(Driver):
             "now": self.now,
             **self.books.snapshot(),
             "agenda": self._agenda.entries(),
-            "blocks": list(self._blocks.values()),
+            "blocks": self._blocks.snapshot(),
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -229,7 +221,4 @@ class Simulator(Driver):
         self.now = saved["now"]
         self._agenda = Agenda([Entry(*entry) for entry in saved["agenda"]])
         self.books.restore(saved)
-        self._blocks = {tasks[0]: tasks for tasks in saved["blocks"]}
-        for entry in self._agenda.entries():
-            if entry.kind == Kind.BLOCK and entry.task in self._blocks:
-                self._submit(entry, [self._task(self.server.tickets[t]) for t in self._blocks[entry.task]])
+        self._blocks.restore(saved["blocks"], lambda task: self._member(self.server.tickets[task]))
