@@ -26,7 +26,7 @@ def assert_holds(dataset, x, y=Y):
     assert np.array_equal(np.concatenate([dataset.train.x, dataset.test.x]), x)
     assert np.array_equal(np.concatenate([dataset.train.y, dataset.test.y]), y)
     assert len(dataset.test) == 2
-    assert dataset.train.x.flags.writeable
+    assert dataset.train.take()[0].flags.writeable
 
 
 @pytest.mark.parametrize(("zipped", "inside"), [(True, ""), (False, ""), (True, "FashionMNIST/raw")])

@@ -1,11 +1,26 @@
 """Labelled examples, as a selection of rows from arrays that many clients share."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+
+
+class Inputs(Protocol):
+    """Examples along the first axis: an array, or anything that reads its rows into one on demand."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Array | slice, /) -> Array: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +31,7 @@ class Examples:
     height, width). Targets are int64 class numbers, or floats for regression.
     """
 
-    x: Array
+    x: Inputs
     y: Array
     rows: Array | None = None
 

@@ -5,31 +5,34 @@ from collections.abc import Sequence
 import numpy as np
 
 from covey.core.examples import Array, Examples
+from covey.data.arrays.concatenated import joined
 from covey.data.dataset import Dataset, NaturalClients, Shares
 from covey.data.groups import Groups
-from covey.data.inputs import checked_inputs
+from covey.data.inputs import common_type, with_checked_inputs
 from covey.data.raw import Part, RawData
 from covey.data.targets import checked_targets
 from covey.errors import InputError
 
 
 def assemble(raw: RawData, regression: bool) -> Dataset:
-    own_train = [_filled(splits.train) for splits in raw.clients.values()]
-    own_test = [_filled(splits.test) for splits in raw.clients.values()]
-    train = _filled(raw.common.train) + [part for parts in own_train for part in parts]
+    own_train = [filled(splits.train) for splits in raw.clients.values()]
+    own_test = [filled(splits.test) for splits in raw.clients.values()]
+    train = filled(raw.common.train) + [part for parts in own_train for part in parts]
     held_out = [part for parts in own_test for part in parts]
-    test = _filled(raw.common.test)
+    test = filled(raw.common.test)
     if not train:
         raise InputError(f"There are no training examples in {raw.origin}. Add some, or choose other data.")
 
     parts = train + held_out + test
     targets = checked_targets(parts, regression, raw.classes)
-    inputs = dict(zip(parts, checked_inputs(parts), strict=True))
+    checked = {part: with_checked_inputs(part) for part in parts}
+    dtype = common_type(list(checked.values()))
     outputs = dict(zip(parts, targets.arrays, strict=True))
 
     def pooled(chosen: list[Part]) -> Examples:
         return Examples(
-            _joined([inputs[part] for part in chosen]), _joined([outputs[part] for part in chosen])
+            joined([checked[part].x for part in chosen], dtype),
+            np.concatenate([outputs[part] for part in chosen]),
         )
 
     natural = None
@@ -43,10 +46,10 @@ def assemble(raw: RawData, regression: bool) -> Dataset:
     return Dataset(pooled(train), test_set, targets.classes, _common_columns(train), natural, notices)
 
 
-def _filled(parts: Sequence[Part]) -> list[Part]:
+def filled(parts: Sequence[Part]) -> list[Part]:
     """The parts that have examples. An empty one often lacks the shape and type of the rest."""
     for part in parts:
-        if not part.x.ndim or not part.y.ndim:
+        if not part.x.shape or not part.y.ndim:
             raise InputError(f"{part.origin} has a single value for x or y. Give one row per example.")
         if len(part.x) != len(part.y):
             raise InputError(
@@ -54,11 +57,6 @@ def _filled(parts: Sequence[Part]) -> list[Part]:
                 "Give one target per input, with the examples along the first axis."
             )
     return [part for part in parts if len(part.y)]
-
-
-def _joined(arrays: Sequence[Array]) -> Array:
-    # Writable, since tensor libraries warn when they wrap a read-only buffer.
-    return np.require(arrays[0] if len(arrays) == 1 else np.concatenate(arrays), requirements=["C", "W"])
 
 
 def _in_order(clients: Sequence[Sequence[Part]]) -> Groups:

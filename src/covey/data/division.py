@@ -8,6 +8,7 @@ import numpy as np
 from covey.core.examples import Array, Examples
 from covey.core.seeds import stream
 from covey.data import natural, partitions
+from covey.data.arrays.concatenated import Concatenated
 from covey.data.dataset import Dataset, NaturalClients, Shares
 from covey.data.federated import FederatedData
 from covey.data.groups import Groups
@@ -155,10 +156,11 @@ def _hold_out(shares: Shares, own: Shares | None, share: float, seed: int) -> tu
 
 
 def _joined(first: Shares, second: Shares) -> Shares:
-    inputs, targets = zip(*(shares.pool.take(shares.groups.rows) for shares in (first, second)), strict=True)
+    x = Concatenated([first.pool.x, second.pool.x], first.pool.x.dtype)
+    pool = Examples(x, np.concatenate([first.pool.y, second.pool.y]))
+    rows = np.concatenate([first.groups.rows, len(first.pool) + second.groups.rows])
     owners = np.concatenate([first.groups.owners, second.groups.owners])
-    groups = Groups.by_owner(np.arange(len(owners)), owners, len(first.groups))
-    return Shares(Examples(np.concatenate(inputs), np.concatenate(targets)), groups)
+    return Shares(pool, Groups.by_owner(rows, owners, len(first.groups)))
 
 
 def _empty_client_notices(data: FederatedData) -> list[str]:

@@ -8,7 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from covey.core.examples import Array, ClientData, Examples
+from covey.core.examples import Array, ClientData, Examples, Inputs
+from covey.data.arrays.lazy import digest
 from covey.data.dataset import Shares
 
 _VALUES_PER_CHUNK = 2**18
@@ -94,7 +95,7 @@ class FederatedData:
 
     def fingerprint(self) -> str:
         """A SHA-256 that changes with any example, class name, client name or row's owner."""
-        arrays = [self.names]
+        arrays: list[Inputs | None] = [self.names]
         for shares in (self.training, self.evaluation):
             arrays += [shares.groups.rows, shares.groups.offsets]
         for examples in (self.training.pool, self.evaluation.pool, self.test):
@@ -103,12 +104,6 @@ class FederatedData:
             arrays += [made.pool.x, made.pool.y, made.groups.rows, made.groups.offsets]
         # The pools are often the same arrays, which need hashing only once.
         distinct = {id(array): array for array in arrays if array is not None}
-        digests = {key: _digest(array) for key, array in distinct.items()}
+        digests = {key: digest(array) for key, array in distinct.items()}
         summary = [self.classes, [digests.get(id(array)) for array in arrays]]
         return hashlib.sha256(json.dumps(summary).encode()).hexdigest()
-
-
-def _digest(array: Array) -> str:
-    digest = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
-    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()

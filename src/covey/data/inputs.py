@@ -1,39 +1,53 @@
 """Checking inputs, and giving images one layout."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from covey.core.examples import Array
+from covey.core.examples import Array, Inputs
+from covey.data.arrays.lazy import Lazy, chunks
 from covey.data.raw import Part
 from covey.errors import InputError
 
-_VALUES_PER_CHUNK = 2**22
+
+def with_checked_inputs(part: Part) -> Part:
+    """The part with its inputs in the layout and type that a learner takes."""
+    if part.checked:
+        return part
+    x = part.x
+    if x.dtype.kind not in "biuf":
+        raise InputError(f"The inputs of {part.origin} are {x.dtype}, not real numbers. Encode them as such.")
+    if not math.prod(x.shape):
+        raise InputError(f"The inputs of {part.origin} have shape {x.shape}. Give each example a value.")
+    x = _standard(x) if isinstance(x, np.ndarray) else _Standardised(x)
+    if x.dtype.kind == "f":
+        require_finite(x, "inputs", part.origin)
+    return replace(part, x=x, checked=True)
 
 
-def checked_inputs(parts: Sequence[Part]) -> list[Array]:
-    """Each part's inputs, all of one shape and type."""
-    arrays = [_converted(part) for part in parts]
-    first = arrays[0]
-    for part, x in zip(parts, arrays, strict=True):
-        if x.shape[1:] != first.shape[1:]:
+def common_type(parts: Sequence[Part]) -> np.dtype[Any]:
+    """The type that holds the inputs of all these checked parts, if they are alike."""
+    first = parts[0].x
+    for part in parts:
+        if part.x.shape[1:] != first.shape[1:]:
             raise InputError(
-                f"Examples have shape {x.shape[1:]} in {part.origin} but {first.shape[1:]} in "
+                f"Examples have shape {part.x.shape[1:]} in {part.origin} but {first.shape[1:]} in "
                 f"{parts[0].origin}. Give every example the same shape."
             )
-        if (x.dtype == np.uint8) != (first.dtype == np.uint8):
+        if (part.x.dtype == np.uint8) != (first.dtype == np.uint8):
             raise InputError(
-                f"Inputs are {x.dtype} in {part.origin} but {first.dtype} in {parts[0].origin}, and only "
-                "uint8 is scaled to [0, 1]. Store them all with the same type."
+                f"Inputs are {part.x.dtype} in {part.origin} but {first.dtype} in {parts[0].origin}, and "
+                "only uint8 is scaled to [0, 1]. Store them all with the same type."
             )
-    common = np.result_type(*{x.dtype for x in arrays})
-    return [x.astype(common, copy=False) for x in arrays]
+    return np.result_type(*{part.x.dtype for part in parts})
 
 
-def require_finite(values: Array, what: str, origin: str) -> None:
-    step = max(1, _VALUES_PER_CHUNK // values[0].size)
-    for start in range(0, len(values), step):
-        finite = np.isfinite(values[start : start + step])
+def require_finite(values: Inputs, what: str, origin: str) -> None:
+    for start, chunk in chunks(values):
+        finite = np.isfinite(chunk)
         if not finite.all():
             row = start + int(np.argmin(finite.reshape(len(finite), -1).all(axis=1)))
             raise InputError(
@@ -42,20 +56,27 @@ def require_finite(values: Array, what: str, origin: str) -> None:
             )
 
 
-def _converted(part: Part) -> Array:
-    x = part.x[:, None] if part.x.ndim == 1 else part.x
-    if x.dtype.kind not in "biuf":
-        raise InputError(f"The inputs of {part.origin} are {x.dtype}, not real numbers. Encode them as such.")
-    if not x.size:
-        raise InputError(f"The inputs of {part.origin} have shape {x.shape}. Give each example a value.")
+class _Standardised(Lazy):
+    """Converts each batch as it is read."""
+
+    def __init__(self, stored: Inputs) -> None:
+        nothing = _standard(stored[:0])
+        self._stored, self.shape, self.dtype = stored, (len(stored), *nothing.shape[1:]), nothing.dtype
+
+    def read(self, rows: Array) -> Array:
+        return _standard(self._stored[rows])
+
+
+def _standard(x: Array) -> Array:
+    x = x[:, None] if x.ndim == 1 else x
     if x.dtype == np.uint8:
-        return _channels_first(x)
-    if x.dtype.kind != "f":
-        return x.astype(np.float32 if x.dtype.kind == "b" else np.int64, copy=False)
-    # Tensor libraries take neither a foreign byte order nor extended precision.
-    x = x.astype(f"=f{min(x.dtype.itemsize, 8)}", copy=False)
-    require_finite(x, "inputs", part.origin)
-    return x
+        x, dtype = _channels_first(x), "u1"
+    elif x.dtype.kind == "f":
+        dtype = f"=f{min(x.dtype.itemsize, 8)}"  # libraries take no foreign byte order or extended precision
+    else:
+        dtype = "f4" if x.dtype.kind == "b" else "i8"
+    # Writable, since tensor libraries warn when they wrap a read-only buffer.
+    return np.require(x, dtype, ["C", "W"])
 
 
 def _channels_first(x: Array) -> Array:

@@ -26,26 +26,42 @@ def read_path(path: Path, label: str | None) -> RawData:
     if not path.is_dir():
         return _read_file(path, label)
     entries = visible_entries(path)
-    folders = [entry for entry in entries if entry.is_dir() and entry.name.lower() not in _NOT_CLIENTS]
     if _split_files(entries, "train"):
         raw = RawData(str(path), _read_splits(entries, label))
-        unused = [folder.name for folder in folders if _split_files(visible_entries(folder), "train")]
+        unused = [
+            folder.name for folder in _folders(entries) if _split_files(visible_entries(folder), "train")
+        ]
         notice = f"{path} has a training file of its own, so the folders {listed(unused)} were not read."
         return replace(raw, notices=(notice,)) if unused else raw
+    if folders := client_folders(path):
+        clients = {folder.name: read_client(folder, label) for folder in folders}
+        return RawData(str(path), _read_splits(entries, label), clients)
     if published := _read_published(entries, label):
         return published
-    contents = {folder: visible_entries(folder) for folder in folders}
+    found = f"it holds {listed([entry.name for entry in entries])}" if entries else "it is empty"
+    raise InputError(f"Found no training data in {path}: {found}. {_LAYOUTS}")
+
+
+def client_folders(path: Path) -> list[Path]:
+    """Empty for any other layout. No file is opened."""
+    entries = visible_entries(path) if path.is_dir() else []
+    if _split_files(entries, "train"):
+        return []
+    contents = {folder: visible_entries(folder) for folder in _folders(entries)}
     if not any(_split_files(inside, "train") for inside in contents.values()):
-        found = f"it holds {listed([entry.name for entry in entries])}" if entries else "it is empty"
-        raise InputError(f"Found no training data in {path}: {found}. {_LAYOUTS}")
+        return []
     for folder, inside in contents.items():
         if inside and not _split_files(inside, "train"):
             raise InputError(
                 f"The client folder {folder} has no train.npz or train.parquet. "
                 f"Add one, or move the folder out of {path}."
             )
-    clients = {folder.name: _read_splits(inside, label) for folder, inside in contents.items()}
-    return RawData(str(path), _read_splits(entries, label), clients)
+    return list(contents)
+
+
+def read_client(folder: Path, label: str | None) -> Splits:
+    """The folder's own files, and nothing from the folders inside it."""
+    return _read_splits(visible_entries(folder), label)
 
 
 def read_test_only(path: Path, label: str | None) -> RawData | None:
@@ -63,6 +79,10 @@ def visible_entries(folder: Path) -> list[Path]:
     except OSError as error:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}. Make it readable.") from error
     return sorted(entries, key=lambda entry: natural_key(entry.name))
+
+
+def _folders(entries: Sequence[Path]) -> list[Path]:
+    return [entry for entry in entries if entry.is_dir() and entry.name.lower() not in _NOT_CLIENTS]
 
 
 def _read_file(path: Path, label: str | None) -> RawData:

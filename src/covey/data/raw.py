@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from covey.core.examples import Array
+from covey.core.examples import Array, Inputs
 from covey.errors import InputError, describe
 
 
@@ -14,10 +14,11 @@ class Part:
     """One file's examples. `origin` names it in messages, and `classes` are the names it stores, if any."""
 
     origin: str
-    x: Array
+    x: Inputs
     y: Array
     classes: tuple[str, ...] | None = None
     columns: Mapping[str, Array] = field(default_factory=dict)
+    checked: bool = False  # whether `x` has been checked and converted
 
 
 @dataclass(frozen=True, eq=False)

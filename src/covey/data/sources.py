@@ -39,6 +39,11 @@ def load(
     return assemble(raw, regression)
 
 
+def own_path(source: str | None) -> Path | None:
+    """The user's file or folder, or None for a built-in data set."""
+    return None if source is None or source.strip().lower() in (SAMPLE, *BUILT_IN) else _existing_path(source)
+
+
 def _existing_path(source: str) -> Path:
     path = Path(os.path.expanduser(source))
     if source and os.path.exists(path):
