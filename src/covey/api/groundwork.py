@@ -2,7 +2,7 @@
 
 import re
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from covey.runs.settings import Settings
 from covey.runs.trees import load_tree, save_tree
 from covey.simulation.costs import typical_costs
 from covey.simulation.fleet import Fleet
-from covey.simulation.sizing import block_size
+from covey.simulation.sizing import block_size, typical
 
 if TYPE_CHECKING:
     from covey.learners.torch.learner import TorchModel
@@ -40,8 +40,7 @@ class Groundwork:
 
     @property
     def block_size(self) -> int:
-        settings, data = self.experiment.settings, self.experiment.data
-        return settings.block_size or block_size(self.experiment.plan, self.schema, data.sizes)
+        return _block_size(self.experiment, self.schema, max(self.model.stack, 1))
 
     def server(self, sizes: Array, fleet: Fleet, memory: Array, folder: RunFolder | None) -> Server:
         plan, seed = self.experiment.plan, self.experiment.settings.seed
@@ -90,7 +89,30 @@ def lay_groundwork(experiment: Experiment, resumed: RunFolder | None) -> Groundw
     else:
         outputs = probe(model, weights, trial)
         identity = Identity(settings.flat(), *prints, outline(plan), described(schema), weights, outputs)
+    if not settings.listen:
+        model = _with_path(experiment, model, schema, weights)
     return Groundwork(experiment, model, schema, identity)
+
+
+def _with_path(experiment: Experiment, model: "TorchModel", schema: Schema, weights: Tensors) -> "TorchModel":
+    """Chooses between stacked and ordinary training, and says so."""
+    from covey.learners.torch.stacked.choice import WIDEST, with_stack
+
+    settings, plan, sizes = experiment.settings, experiment.plan, experiment.data.sizes
+    if not settings.stacking:
+        line = "Clients train one by one, because stacking is off."
+    elif plan.view.replaces_kernels and plan.view.shrinks:
+        line = "Clients train one by one, because each trains through its sketches."
+    else:
+        together, on_cpu = _block_size(experiment, schema, WIDEST), settings.device == ("cpu",)
+        model, line = with_stack(model, weights, plan.local, typical(sizes), together, on_cpu)
+        if model.stack and plan.view.replaces_kernels:
+            line += " Once a layer is sparse enough for sparse kernels, they train one by one."
+    return replace(model, notices=(*model.notices, line))
+
+
+def _block_size(experiment: Experiment, schema: Schema, stack: int) -> int:
+    return experiment.settings.block_size or block_size(experiment.plan, schema, experiment.data.sizes, stack)
 
 
 def reserve(stack: ExitStack, folder: RunFolder | None, resuming: bool) -> None:

@@ -5,7 +5,7 @@ applied only once the server has accepted the reply.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,7 +14,16 @@ from covey.core import downloads, messages, seeds
 from covey.core.batches import batch_sizes, plain_batches, training_batches
 from covey.core.examples import ClientData, Examples
 from covey.core.expansion import trainer_for
-from covey.core.learner import FORWARD_OPERATIONS, TRAINING_OPERATIONS, Adjustments, Learner, Lesson, Score
+from covey.core.learner import (
+    FORWARD_OPERATIONS,
+    TRAINING_OPERATIONS,
+    Adjustments,
+    Learner,
+    Lesson,
+    Score,
+    StackingLearner,
+    Trained,
+)
 from covey.core.memory import (
     Edits,
     State,
@@ -43,6 +52,9 @@ class Finished:
     held_out: Score = field(default_factory=Score)
 
 
+_Course = Generator[Lesson, Trained, Finished]  # a task, which pauses whenever it needs training done
+
+
 def perform(
     plan: Plan,
     schema: Schema,
@@ -64,9 +76,52 @@ def perform(
         fields = {stage.name: plain(done.sent)}
         reply = Reply(task.id, len(data.train), done.steps, done.operations, done.loss, math.nan, fields)
         return Finished(reply, {stage.name: whole(done.kept)} if done.kept else {})
+    course = _course(plan, schema, learner, task, data, state, test_batch)
+    need = _advanced(course, None)
+    while isinstance(need, Lesson):
+        with np.errstate(all="ignore"):
+            need = _advanced(course, learner.train(need))
+    return need
+
+
+def perform_together(
+    plan: Plan, schema: Schema, learner: StackingLearner, work: Sequence[tuple[Task, ClientData, State]]
+) -> Iterator[Finished]:
+    """The same for several training tasks, whose lessons the learner takes at once. They end in any order."""
+    courses = [_course(plan, schema, learner, *one, None) for one in work]
+    answers: Iterator[tuple[int, Trained | None]] = ((position, None) for position in range(len(work)))
+    while courses:
+        unfinished, lessons = [], []
+        for position, trained in answers:
+            need = _advanced(courses[position], trained)
+            if isinstance(need, Finished):
+                yield need
+            else:
+                unfinished.append(courses[position])
+                lessons.append(need)
+        courses, answers = unfinished, learner.train_together(lessons)
+
+
+def _course(
+    plan: Plan,
+    schema: Schema,
+    learner: Learner,
+    task: Task,
+    data: ClientData,
+    state: State,
+    test_batch: int | None,
+) -> _Course:
+    return (yield from _Training(plan, schema, task, state).run(learner, data, test_batch))
+
+
+def _advanced(course: _Course, trained: Trained | None) -> Lesson | Finished:
     # Divergence is for the server to report, not for NumPy to warn about.
     with np.errstate(all="ignore"):
-        return _Training(plan, schema, task, state).run(learner, data, test_batch)
+        try:
+            return next(course) if trained is None else course.send(trained)
+        except StopIteration as end:
+            finished: Finished = end.value
+            return finished
 
 
 def planned_operations(
@@ -92,7 +147,7 @@ class _Training:
         self._edits |= download.edits
         self._received, self._start = download.tensors, download.tensors[messages.WEIGHTS]
 
-    def run(self, learner: Learner, data: ClientData, test_batch: int | None) -> Finished:
+    def run(self, learner: Learner, data: ClientData, test_batch: int | None) -> _Course:
         plan, schema, task, local, start = self._plan, self._schema, self._task, self._local, self._start
         buffers = unpack(RAW, self._projection, task.fields, messages.BUFFERS, schema.buffers)
         own = self._own_tensors()
@@ -113,6 +168,7 @@ class _Training:
             adjustments=adjustments,
             optimizer_state=kept_optimizer(self._state, self._projection),
             return_state=local.keep_optimizer,
+            sizes=sizes,
         )
         trainer = trainer_for(learner, self._projection)
         passes, start_gradient = TRAINING_OPERATIONS * sum(sizes), {}
@@ -124,7 +180,7 @@ class _Training:
             passes += TRAINING_OPERATIONS * len(examples)
             batches = plain_batches(examples, local.batch_size, local)
             start_gradient = trainer.gradient(replace(lesson, batches=batches))
-        snapshot = train(trainer, lesson, len(sizes), len(epoch), data.held_out or data.train)
+        snapshot = yield from train(trainer, lesson, len(epoch), data.held_out or data.train)
         passes += FORWARD_OPERATIONS * snapshot.validated
         probing = (
             FORWARD_OPERATIONS * sum(sizes) * self._projection.importance_multiply_adds

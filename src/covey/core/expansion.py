@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from covey.core.batches import Batch
-from covey.core.learner import Learner, Lesson, Score, Trained, Trainer
+from covey.core.learner import Adapter, Learner, Lesson, Score, Trained
 from covey.core.local import Local
 from covey.core.masks import Masked
 from covey.core.schema import Tensors
@@ -14,32 +14,36 @@ from covey.core.sketches import Sketched, SketchTrainer
 from covey.core.slots.view import Projection
 
 
-def trainer_for(learner: Learner, projection: Projection) -> Trainer:
+def trainer_for(learner: Learner, projection: Projection) -> Adapter:
     if isinstance(projection, Sketched):
         return SketchTrainer(learner, projection)
-    return (
-        _Expanding(learner, projection) if isinstance(projection, Masked) and projection.active else learner
-    )
+    if isinstance(projection, Masked) and projection.active:
+        return _Expanding(learner, projection)
+    return Adapter(learner)
 
 
-class _Expanding:
+class _Expanding(Adapter):
     def __init__(self, learner: Learner, masked: Masked) -> None:
-        self._learner, self._masked, self._sparse = learner, masked, masked.sparse
+        super().__init__(learner)
+        self._masked, self._sparse = masked, masked.sparse
         self._dense = Masked(masked.schema, {n: a for n, a in masked.active.items() if n not in self._sparse})
 
-    def train(self, lesson: Lesson) -> Trained:
+    def adapted(self, lesson: Lesson) -> Lesson:
         dense, lesson = self._dense, lesson.mapped(self._dense.dense)
         masks = {name: dense.dense(name, np.ones(len(active), bool)) for name, active in dense.active.items()}
         adjustments = replace(lesson.adjustments, masks=masks, sparse=self._sparse)
-        return self._learner.train(replace(lesson, adjustments=adjustments)).mapped(dense.project)
+        return replace(lesson, adjustments=adjustments)
+
+    def restored(self, trained: Trained) -> Trained:
+        return trained.mapped(self._dense.project)
 
     def gradient(self, lesson: Lesson) -> Tensors:
         return self._masked.project_all(
-            self._learner.gradient(replace(lesson, weights=self._all_dense(lesson.weights)))
+            self.learner.gradient(replace(lesson, weights=self._all_dense(lesson.weights)))
         )
 
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score:
-        return self._learner.evaluate(self._all_dense(weights), batches, local)
+        return self.learner.evaluate(self._all_dense(weights), batches, local)
 
     def _all_dense(self, tensors: Tensors) -> Tensors:
         return {name: self._masked.dense(name, values) for name, values in tensors.items()}

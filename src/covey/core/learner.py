@@ -1,7 +1,7 @@
 """What the core asks of a tensor library. Changes to training are data, so each library needs one loop."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
@@ -64,6 +64,7 @@ class Lesson:
     adjustments: Adjustments
     optimizer_state: OptimizerState = field(default_factory=dict)
     return_state: bool = False
+    sizes: Sequence[int] = ()  # of the batches. Without them, the lesson is never stacked.
 
     def mapped(self, change: Change) -> "Lesson":
         """With every array that is shaped like a weight put through `change`."""
@@ -138,7 +139,9 @@ class Samples:
     operations: float
 
 
-class Trainer(Protocol):
+class Learner(Protocol):
+    """Holds a model's code and its frozen tensors. Results never depend on earlier calls."""
+
     def train(self, lesson: Lesson) -> Trained: ...
 
     def gradient(self, lesson: Lesson) -> Tensors:
@@ -146,10 +149,6 @@ class Trainer(Protocol):
         ...
 
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score: ...
-
-
-class Learner(Trainer, Protocol):
-    """Holds a model's code and its frozen tensors. Results never depend on earlier calls."""
 
     def predict(self, weights: Tensors, batches: Iterable[Batch]) -> Array: ...
 
@@ -160,6 +159,34 @@ class Learner(Trainer, Protocol):
     def synthesize(self, generator: Generator, examples: Examples, labels: Array, seed: int) -> Samples:
         """Fits a class-conditional generator to the examples, and draws one sample for each label."""
         ...
+
+
+class StackingLearner(Learner, Protocol):
+    def train_together(self, lessons: Sequence[Lesson]) -> Iterator[tuple[int, Trained]]:
+        """Each lesson's position and result, in a fixed order. A result is valid until the next is drawn."""
+        ...
+
+
+class Adapter:
+    """Stands between a view's tensors and a learner's. This one changes nothing."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+
+    def adapted(self, lesson: Lesson) -> Lesson:
+        return lesson
+
+    def restored(self, trained: Trained) -> Trained:
+        return trained
+
+    def train(self, lesson: Lesson) -> Trained:
+        return self.restored(self.learner.train(self.adapted(lesson)))
+
+    def gradient(self, lesson: Lesson) -> Tensors:
+        return self.learner.gradient(lesson)
+
+    def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score:
+        return self.learner.evaluate(weights, batches, local)
 
 
 def same_outputs(found: Array, expected: Array, itemsize: int) -> bool:

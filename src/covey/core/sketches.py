@@ -8,7 +8,7 @@ import numpy as np
 from covey.core.batches import Batch
 from covey.core.examples import Array
 from covey.core.hashing import Hashing, by_row
-from covey.core.learner import Learner, Lesson, Score, Trained
+from covey.core.learner import Adapter, Learner, Lesson, Score
 from covey.core.local import Local
 from covey.core.regions import Patch
 from covey.core.schema import Shape, Tensors
@@ -54,22 +54,20 @@ class Sketched(Projection):
         return self.schema.forward_multiply_adds - saved
 
 
-class SketchTrainer:
+class SketchTrainer(Adapter):
     def __init__(self, learner: Learner, sketched: Sketched) -> None:
-        self._learner, self._sketched = learner, sketched
+        super().__init__(learner)
+        self._sketched = sketched
 
-    def train(self, lesson: Lesson) -> Trained:
-        return self._learner.train(self._told(lesson))
+    def adapted(self, lesson: Lesson) -> Lesson:
+        return replace(lesson, adjustments=replace(lesson.adjustments, sketches=self._sketched.hashings))
 
     def gradient(self, lesson: Lesson) -> Tensors:
         hashings = self._sketched.hashings
         return {
             name: np.asarray(values * by_row(hashings[name].loads, values)) if name in hashings else values
-            for name, values in self._learner.gradient(self._told(lesson)).items()
+            for name, values in self.learner.gradient(self.adapted(lesson)).items()
         }
 
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score:
-        return self._learner.evaluate(self._sketched.dense(weights), batches, local)
-
-    def _told(self, lesson: Lesson) -> Lesson:
-        return replace(lesson, adjustments=replace(lesson.adjustments, sketches=self._sketched.hashings))
+        return self.learner.evaluate(self._sketched.dense(weights), batches, local)

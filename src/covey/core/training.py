@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from covey.core import seeds
 from covey.core.batches import plain_batches
 from covey.core.examples import Examples
-from covey.core.learner import Lesson, Trained, Trainer
+from covey.core.learner import Adapter, Lesson, Trained
 from covey.core.schema import Tensors
 
 _VALIDATION_BATCH = 128
@@ -23,11 +24,14 @@ class Snapshot:
     validated: int = 0  # examples, over all epochs
 
 
-def train(learner: Trainer, lesson: Lesson, steps: int, epoch_steps: int, validation: Examples) -> Snapshot:
+def train(
+    trainer: Adapter, lesson: Lesson, epoch_steps: int, validation: Examples
+) -> Generator[Lesson, Trained, Snapshot]:
+    """Yields what the learner must train, so that several clients' lessons can be taken together."""
     local = lesson.local
     if local.validate_locally == "off":
-        return Snapshot(learner.train(lesson))
-    batches, epochs = iter(lesson.batches), math.ceil(steps / epoch_steps)
+        return Snapshot(trainer.restored((yield trainer.adapted(lesson))))
+    batches, epochs = iter(lesson.batches), math.ceil(len(lesson.sizes) / epoch_steps)
     latest = best = Trained(lesson.weights, np.empty(0), np.empty(0), lesson.optimizer_state)
     lowest = loss = math.inf
     for epoch in range(epochs):
@@ -38,9 +42,10 @@ def train(learner: Trainer, lesson: Lesson, steps: int, epoch_steps: int, valida
             seed=seeds.derive(lesson.seed, "epoch", epoch),
             optimizer_state=latest.optimizer_state,
             return_state=True,
+            sizes=lesson.sizes[epoch * epoch_steps :][:epoch_steps],
         )
-        latest = _continued(latest, learner.train(part))
-        loss = learner.evaluate(
+        latest = _continued(latest, trainer.restored((yield trainer.adapted(part))))
+        loss = trainer.evaluate(
             latest.weights, plain_batches(validation, _VALIDATION_BATCH, local), local
         ).loss
         if loss < lowest:  # never true of NaN, so a diverged first epoch is not kept

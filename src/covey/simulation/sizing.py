@@ -20,10 +20,14 @@ def block_size(plan: Plan, schema: Schema, examples: Array, stack: int = 1) -> i
     """
     wanted = stack
     if plan.summable:
-        typical = max(int(examples.sum() // (examples > 0).sum()), 1)
-        operations = max(planned_operations(plan, Projection(schema), typical), 1)
+        operations = max(planned_operations(plan, Projection(schema), typical(examples)), 1)
         enough = min(int(_OPERATIONS_PER_PARAMETER * schema.parameters / operations), _LARGEST)
         wanted = max(enough // stack, 1) * stack
     if plan.stateful or not plan.summable:
         wanted = min(wanted, _MOST_UNSUMMED_VALUES // schema.parameters)
     return max(min(wanted, -(-plan.schedule.per_round // EVEN_AMONG)), 1)
+
+
+def typical(examples: Array) -> int:
+    """The mean over the clients that have any."""
+    return int(examples.sum() // (examples > 0).sum())

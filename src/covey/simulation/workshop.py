@@ -1,5 +1,6 @@
 """The jobs that engines run, and the object that runs them in each worker."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -8,11 +9,11 @@ import numpy as np
 
 from covey.core import messages, wire
 from covey.core.batches import plain_batches, prepare
-from covey.core.client import perform
+from covey.core.client import Finished, perform, perform_together
 from covey.core.events import Dropped, Status, Ticket
 from covey.core.examples import Array
 from covey.core.intake import Intake
-from covey.core.learner import Learner
+from covey.core.learner import StackingLearner
 from covey.core.memory import Edits, State
 from covey.core.messages import Reply, Task
 from covey.core.schema import Tensors
@@ -25,7 +26,12 @@ from covey.simulation.faults import Fault, FaultyLearner
 class Model(Protocol):
     """A model in some tensor library, in a form that can be sent to a worker."""
 
-    def learner(self, device: str, frozen: Tensors) -> Learner: ...
+    @property
+    def stack(self) -> int:
+        """How many clients train best in one pass, or 0 if they must take the ordinary path."""
+        ...
+
+    def learner(self, device: str, frozen: Tensors) -> StackingLearner: ...
 
     def isolated(self) -> AbstractContextManager[None]:
         """While it is open, the library is single-threaded; afterwards its global state is as before."""
@@ -95,6 +101,10 @@ class Measuring:
 Job = Training | Scoring | Measuring
 
 
+class _StackFailed(Exception):
+    pass
+
+
 class Workshop:
     def __init__(self, setup: Setup, device: str) -> None:
         self._setup = setup
@@ -109,22 +119,53 @@ class Workshop:
                 )
             if isinstance(job, Scoring):
                 return self._score(job)
-            tally = Tally()
-            outcomes = {a.task.id: self._train(a, tally if job.summed else None) for a in job.assignments}
-            return Trained(outcomes, tally)
+            try:
+                return self._train(job, self._setup.model.stack)
+            except _StackFailed:
+                return self._train(job, stack=0)  # which tells whose fault it is
 
-    def _train(self, assignment: Assignment, tally: Tally | None) -> Outcome:
+    def _train(self, job: Training, stack: int) -> Trained:
+        tally, outcomes = Tally(), {}
+        tickets = {assignment.task.id: assignment.ticket for assignment in job.assignments}
+        for result in self._results(job.assignments, stack):
+            if isinstance(result, Dropped):
+                outcomes[result.task] = Outcome(drop=result)
+            else:
+                task = result.reply.task
+                outcomes[task] = self._outcome(tickets[task], result, tally if job.summed else None)
+        return Trained({task: outcomes[task] for task in tickets}, tally)
+
+    def _results(self, assignments: list[Assignment], stack: int) -> Iterator[Finished | Dropped]:
+        setup, together = self._setup, []
+        for one in assignments:
+            if stack and one.task.stage == messages.TRAINING and one.ticket.client not in setup.faults:
+                together.append((one.task, setup.data.client(one.ticket.client), one.state))
+            else:
+                yield self._alone(one)
+        count = -(-len(together) // (stack or 1))
+        for number in range(count):
+            work = together[len(together) * number // count : len(together) * (number + 1) // count]
+            try:
+                yield from perform_together(setup.intake.plan, setup.intake.schema, self._learner, work)
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise _StackFailed from error
+
+    def _alone(self, assignment: Assignment) -> Finished | Dropped:
         intake, ticket = self._setup.intake, assignment.ticket
         data = self._setup.data.client(ticket.client)
         fault = self._setup.faults.get(ticket.client)
         learner: Any = self._learner if fault is None else FaultyLearner(self._learner, intake.schema, fault)
         try:
-            finished = perform(intake.plan, intake.schema, learner, assignment.task, data, assignment.state)
+            return perform(intake.plan, intake.schema, learner, assignment.task, data, assignment.state)
         except MemoryError:
             raise  # the simulating machine's trouble, which must not pass for the client's
         except Exception as error:
-            return Outcome(drop=Dropped(ticket.task, Status.FAILED, describe(error)))
-        reply, size = finished.reply, wire.length(finished.reply)
+            return Dropped(ticket.task, Status.FAILED, describe(error))
+
+    def _outcome(self, ticket: Ticket, finished: Finished, tally: Tally | None) -> Outcome:
+        intake, reply, size = self._setup.intake, finished.reply, wire.length(finished.reply)
         if tally is None:
             return Outcome(reply, size, finished.edits)
         update = intake.admit(ticket, reply, staleness=0)

@@ -19,21 +19,22 @@ class ImportanceProbe:
         deferred: dict[str, Callable[[], torch.Tensor]],
     ) -> None:
         self._each, self._deferred = squaring == "step", deferred
-        self._parameters = {name: parameter for name, parameter in parameters.items() if name not in deferred}
+        self._parameters = parameters
         self._totals: dict[str, torch.Tensor] = {}
 
     @torch.no_grad()
     def note(self) -> None:
         """After a backward pass, and before its step."""
-        for name, parameter in self._parameters.items():
+        for name, parameter in ((n, p) for n, p in self._parameters.items() if n not in self._deferred):
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
             self._add(name, gradient.to(working_dtype(gradient)))
         for name, gradient_of in self._deferred.items() if self._each else ():
             self._add(name, gradient_of())
 
     @torch.no_grad()
-    def squares(self) -> Tensors:
-        totals = self._totals
+    def squares(self, client: int | None = None) -> Tensors:
+        """In a stack, of one client, which must have finished."""
+        totals = self._totals if client is None else {name: t[client] for name, t in self._totals.items()}
         if not self._each:
             totals = totals | {name: gradient_of() for name, gradient_of in self._deferred.items()}
         return {
@@ -44,7 +45,10 @@ class ImportanceProbe:
     def _add(self, name: str, gradient: torch.Tensor) -> None:
         if name not in self._totals:
             self._totals[name] = gradient.square() if self._each else gradient.clone()
-        elif self._each:
-            self._totals[name].addcmul_(gradient, gradient)
+            return
+        # A stack loses its last clients as they finish.
+        total = self._totals[name][: len(gradient)] if gradient.ndim else self._totals[name]
+        if self._each:
+            total.addcmul_(gradient, gradient)
         else:
-            self._totals[name] += gradient
+            total += gradient

@@ -1,7 +1,7 @@
 """The PyTorch learner."""
 
-from collections.abc import Callable, Container, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,12 +20,17 @@ from covey.learners.torch.factored import descend, factored, large_linear_layers
 from covey.learners.torch.importance import ImportanceProbe
 from covey.learners.torch.isolation import isolated, seed_all, seeded
 from covey.learners.torch.layout import forwarding
-from covey.learners.torch.losses import count_correct, mean_loss
+from covey.learners.torch.losses import are_correct, mean_loss
 from covey.learners.torch.pruning import synaptic_flow
 from covey.learners.torch.runner import Feeding, Runner
 from covey.learners.torch.sketching import sketched
 from covey.learners.torch.source import ModelSource
-from covey.learners.torch.stepping import Stepper
+from covey.learners.torch.stacked.fusion import fused
+from covey.learners.torch.stacked.operators import Pass
+from covey.learners.torch.stacked.program import Program, Unstackable
+from covey.learners.torch.stacked.stack import Stack, kind_of
+from covey.learners.torch.stacked.translation import translate
+from covey.learners.torch.stepping import Stepper, is_plain
 from covey.learners.torch.synthesis import synthesize
 from covey.learners.torch.tensors import to_array, zeros_like
 
@@ -52,6 +57,7 @@ class TorchModel:
     feeding: Feeding
     blank: Array  # a batch of zeros, shaped and typed like the data
     notices: tuple[str, ...] = ()
+    stack: int = 0  # how many clients train best in one pass, or 0 for the ordinary path
 
     def build(self) -> nn.Module:
         return materialised(self.source.build(), self.source.seed, self.feeding, self.blank)
@@ -86,7 +92,8 @@ class TorchModel:
 
 class TorchLearner:
     def __init__(self, model: TorchModel, device: torch.device, frozen: Tensors) -> None:
-        self._schema = model.schema
+        self._schema, self._model = model.schema, model
+        self._programs: dict[Hashable, Program | str] = {}  # or why there is none
         self._runner = runner = model.runner(device)
         runner.load(frozen)
         self._parameters: dict[str, torch.Tensor] = {}
@@ -108,6 +115,43 @@ class TorchLearner:
 
         return train_sparse(self._runner, self._patterns, lesson, self._train)
 
+    def train_together(self, lessons: Sequence[Lesson]) -> Iterator[tuple[int, Trained]]:
+        kinds: dict[Hashable, list[int]] = {}
+        for position in sorted(range(len(lessons)), key=lambda position: -len(lessons[position].sizes)):
+            if self._stackable(lessons[position]):
+                kinds.setdefault(kind_of(lessons[position]), []).append(position)
+            else:
+                yield position, self.train(lessons[position])
+        for positions in kinds.values():
+            alike = [lessons[position] for position in positions]
+            stack = Stack(self.program(alike[0].weights, training=True), self._runner, alike)
+            yield from ((positions[client], trained) for client, trained in stack.train())
+
+    def program(self, weights: Tensors, training: bool, fuse: bool = True) -> Program:
+        """The traced model, for tensors of these shapes. Raises Unstackable."""
+        shapes = {name: values.shape for name, values in weights.items()}
+        if (key := (training, *shapes.items())) not in self._programs:
+            own, runner = self._schema.trainable + self._schema.buffers, self._begin(weights, 0, training)
+            fuse &= runner.device.type == "cpu" and runner.feeding.input_dtype == torch.float32
+            try:
+                program = translate(runner, own, self._model.blank)
+                self._programs[key] = fused(program, shapes) if fuse else program
+            except Unstackable as reason:
+                self._programs[key] = str(reason)
+        if isinstance(found := self._programs[key], str):
+            raise Unstackable(found)
+        return found
+
+    def _stackable(self, lesson: Lesson) -> bool:
+        asked = lesson.adjustments
+        if asked.sparse or asked.sketches or min(lesson.sizes, default=0) <= self._schema.needs_pairs:
+            return False
+        try:
+            self.program(lesson.weights, training=True)
+        except Unstackable:
+            return False
+        return True
+
     def _train(self, lesson: Lesson, sparse: dict[str, "SparseLayer"]) -> Trained:
         asked = lesson.adjustments
         dense = {name: values for name, values in lesson.weights.items() if name not in asked.sparse}
@@ -121,7 +165,7 @@ class TorchLearner:
         plain = [
             layer
             for name, layer in self._large.items()
-            if not probe and name not in sparse and stepper.is_plain(name)
+            if not probe and name not in sparse and is_plain(lesson, name)
         ]
         losses, correct = [], []
         with torch.enable_grad(), factored(plain) as factors, ExitStack() as stack:
@@ -136,7 +180,7 @@ class TorchLearner:
                 descend(factors, lesson.lr)
                 stepper.step()
                 losses.append(loss.detach())
-                correct.append(count_correct(outputs.detach(), targets))
+                correct.append(are_correct(outputs.detach(), targets).sum())
         return Trained(
             weights=runner.read(tuple(dense))
             | {name: to_array(layer.values) for name, layer in sparse.items()},
@@ -168,17 +212,17 @@ class TorchLearner:
 
     @torch.no_grad()
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score:
-        runner, score = self._begin(weights, 0, training=False), Score()
+        forward, score = self._evaluating(weights), Score()
         for x, y in batches:
-            outputs, targets = self._outputs(x), runner.targets(y)
+            outputs, targets = forward(x), self._runner.targets(y)
             loss = float(mean_loss(local.loss, outputs, targets))
-            score += Score(len(y), loss * len(y), float(count_correct(outputs, targets)))
+            score += Score(len(y), loss * len(y), float(are_correct(outputs, targets).sum()))
         return score
 
     @torch.no_grad()
     def predict(self, weights: Tensors, batches: Iterable[Batch]) -> Array:
-        self._begin(weights, 0, training=False)
-        return to_array(torch.cat([self._outputs(x).cpu().double() for x, _ in batches]))
+        forward = self._evaluating(weights)
+        return to_array(torch.cat([forward(x).cpu().double() for x, _ in batches]))
 
     @torch.no_grad()
     def statistics(self, weights: Tensors, batch: Array) -> Tensors:
@@ -196,6 +240,18 @@ class TorchLearner:
 
     def synthesize(self, generator: Generator, examples: Examples, labels: Array, seed: int) -> Samples:
         return synthesize(generator, examples, labels, seed, self._runner.device)
+
+    def _evaluating(self, weights: Tensors) -> Callable[[Array], torch.Tensor]:
+        """A forward pass in evaluation mode, on fused kernels if the model trains on them."""
+        program = None
+        with suppress(Unstackable):
+            if self._model.stack and not self._schema.needs_pairs:
+                program = self.program(weights, training=False)
+        runner = self._begin(weights, 0, training=False)
+        if program is None or not program.fused or program.random:
+            return self._outputs
+        own = {name: runner.tensor(name)[None] for name in self._schema.trainable + self._schema.buffers}
+        return lambda x: program(Pass([len(x)], own), runner.inputs(x))
 
     def _forward(self, x: Array, y: Array, local: Local) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The loss, outputs and targets of a training pass."""

@@ -10,22 +10,31 @@ from covey.learners.torch.tensors import working_dtype
 
 
 def mean_loss(loss: Loss, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return _loss(loss, outputs, targets, "mean")
+
+
+def example_losses(loss: Loss, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    losses = _loss(loss, outputs, targets, "none")
+    return losses if losses.ndim == 1 else losses.flatten(1).mean(1)
+
+
+def _loss(loss: Loss, outputs: torch.Tensor, targets: torch.Tensor, reduction: str) -> torch.Tensor:
     outputs = outputs.to(working_dtype(outputs))
     if loss == "cross-entropy":
-        return functional.cross_entropy(outputs, targets)
+        return functional.cross_entropy(outputs, targets, reduction=reduction)
     if targets.is_floating_point() or _is_one_logit(outputs):
         wanted = targets.reshape(outputs.shape)
     else:
         wanted = functional.one_hot(targets, outputs.shape[1])
     measure = functional.mse_loss if loss == "squared-error" else functional.binary_cross_entropy_with_logits
-    return measure(outputs, wanted.to(outputs.dtype))
+    return measure(outputs, wanted.to(outputs.dtype), reduction=reduction)
 
 
-def count_correct(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def are_correct(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     if targets.is_floating_point():
-        return torch.tensor(math.nan)
+        return torch.full((len(targets),), math.nan)
     predicted = outputs.reshape(-1) > 0 if _is_one_logit(outputs) else outputs.argmax(1)
-    return (predicted == targets).sum()
+    return predicted == targets
 
 
 def _is_one_logit(outputs: torch.Tensor) -> bool:

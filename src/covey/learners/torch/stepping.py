@@ -12,8 +12,18 @@ from covey.core.learner import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON, STEP_COUNT,
 from covey.learners.torch.tensors import like, to_array, to_tensor, working_dtype, zeros_like
 
 
+def is_plain(lesson: Lesson, name: str) -> bool:
+    """Whether this parameter's step is its gradient times the rate, plus at most a fixed shift."""
+    local, asked = lesson.local, lesson.adjustments
+    transformed = local.optimizer != "sgd" or local.clip or asked.momentum.get(name, local.momentum)
+    watched = (asked.pull and name in asked.anchor) or name in asked.sum_gradients or name in asked.sketches
+    return not (transformed or local.weight_decay or watched)
+
+
 class Stepper:
-    def __init__(self, parameters: dict[str, torch.Tensor], lesson: Lesson) -> None:
+    def __init__(self, parameters: dict[str, torch.Tensor], lesson: Lesson, stacked: bool = False) -> None:
+        """If `stacked`, each parameter has a first axis of clients."""
+        self._stacked, self._plain = stacked, {name for name in parameters if is_plain(lesson, name)}
         adjustments, kept = lesson.adjustments, dict(lesson.optimizer_state)
         self._parameters, self._local, self.lr = parameters, lesson.local, lesson.lr
         self._pull, self._momentum = adjustments.pull, adjustments.momentum
@@ -41,8 +51,7 @@ class Stepper:
         for name in self._masks.keys() & gradients.keys() if local.clip else ():
             gradients[name] *= self._masks[name]
         if local.clip is not None and gradients:
-            norm = torch.linalg.vector_norm(torch.stack([g.norm() for g in gradients.values()]))
-            torch._foreach_mul_(list(gradients.values()), (local.clip / (norm + 1e-6)).clamp(max=1))
+            self._clip(list(gradients.values()), local.clip)
         for name, gradient in gradients.items():
             parameter = self._parameters[name]
             if name in self._loads:
@@ -57,17 +66,18 @@ class Stepper:
                 gradient.add_(parameter, alpha=local.weight_decay)
             direction = self._adam(name, gradient) if local.optimizer == "adam" else self._sgd(name, gradient)
             parameter.sub_(direction, alpha=self.lr)
+        for name in (self._shift.keys() & self._plain) - gradients.keys():
+            self._parameters[name].sub_(self._shift[name], alpha=self.lr)
         for name, shift in self._step_shift.items():
             self._parameters[name].sub_(shift, alpha=self.lr)
         for name, mask in self._masks.items():
             self._parameters[name].mul_(mask)
 
-    def is_plain(self, name: str) -> bool:
-        """Whether this parameter's step is its gradient times the rate, plus at most a fixed shift."""
-        local = self._local
-        transformed = local.optimizer != "sgd" or local.clip or self._momentum.get(name, local.momentum)
-        watched = name in self._anchor or name in self.gradient_sums or name in self._loads
-        return not (transformed or local.weight_decay or watched)
+    def keep_first(self, clients: int) -> None:
+        """Drops the rest of a stack."""
+        held = (self._masks, self._shift, self._step_shift, self._anchor, self.gradient_sums)
+        for tensors in (*held, *self._moments.values()):
+            tensors |= {name: tensor[:clients] for name, tensor in tensors.items()}
 
     def state(self) -> OptimizerState:
         state = {
@@ -78,13 +88,20 @@ class Stepper:
             state[STEP_COUNT] = {name: np.array(count) for name, count in self._counts.items()}
         return state
 
+    def _clip(self, gradients: list[torch.Tensor], most: float) -> None:
+        rows = [g if self._stacked else g.unsqueeze(0) for g in gradients]
+        norms = [torch.linalg.vector_norm(g.unsqueeze(-1), dim=tuple(range(1, g.ndim + 1))) for g in rows]
+        factors = (most / (torch.linalg.vector_norm(torch.stack(norms), dim=0) + 1e-6)).clamp(max=1)
+        for gradient in rows:
+            gradient *= factors.reshape(-1, *[1] * (gradient.ndim - 1))
+
     def _take_gradients(self) -> dict[str, torch.Tensor]:
         gradients = {}
         for name, parameter in self._parameters.items():
             gradient, parameter.grad = parameter.grad, None
             if gradient is None:
                 # As in torch.optim, a parameter with no gradient rests, unless a rule moves it.
-                if name not in self._shift and name not in self._anchor:
+                if name in self._plain or (name not in self._shift and name not in self._anchor):
                     continue
                 gradient = torch.zeros_like(parameter)
             elif gradient.is_sparse:

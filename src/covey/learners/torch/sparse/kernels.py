@@ -12,7 +12,7 @@ has the weights from `starts[s]` to `starts[s + 1]`. At output position p it rea
 import numba
 
 from covey.core.examples import Array
-from covey.learners.torch.sparse.vectors import dot, load, scaled_sum, store, zeros
+from covey.learners.torch.vectors import dot, load, scaled_sum, store, zeros
 
 Lanes = tuple[int, ...]
 Layout = tuple[Array, Array, Array, Array]  # starts, rows, offsets, origins

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
@@ -29,12 +29,13 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.ArrayType(_REGISTER, kind.registers))
 
 
-def _pointers(context: Any, builder: Any, kind: Any, array: Any, offset: Any, vector: Vector) -> list[Any]:
-    first = builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
-    return [
-        builder.bitcast(builder.gep(first, [_INDEX(8 * n)]), _REGISTER.as_pointer())
-        for n in range(vector.registers)
-    ]
+def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
+    return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+
+
+def _pointers(builder: Any, first: Any, stride: Any, vector: Vector) -> list[Any]:
+    places = (builder.gep(first, [builder.mul(stride, stride.type(n))]) for n in range(vector.registers))
+    return [builder.bitcast(place, _REGISTER.as_pointer()) for place in places]
 
 
 def _pairs(builder: Any, first: Any, second: Any) -> Iterable[tuple[Any, Any]]:
@@ -52,23 +53,59 @@ def zeros(_: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
-    vector = Vector(lanes.count)
+def item(_: Any, array: Any, offset: Any) -> Any:
+    """Unlike indexing, it does not test for a negative offset."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = _pointers(context, builder, array, args[0], args[1], vector)
-        return cgutils.pack_array(builder, [builder.load(pointer, align=4) for pointer in pointers])
+        return builder.load(_address(context, builder, array, *args))
 
-    return vector(array, types.intp, lanes), generate
+    return array.dtype(array, types.intp), generate
 
 
 @intrinsic
-def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for number, pointer in enumerate(_pointers(context, builder, array, args[0], args[1], vector)):
-            builder.store(builder.extract_value(args[2], number), pointer, align=4)
+def load_rows(_: Any, array: Any, offset: Any, stride: Any, lanes: Any) -> Any:
+    """Eight values from each of several rows."""
+    vector = Vector(lanes.count)
 
-    return types.void(array, types.intp, vector), generate
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointers = _pointers(builder, _address(context, builder, array, *args[:2]), args[2], vector)
+        return cgutils.pack_array(builder, [builder.load(pointer, align=4) for pointer in pointers])
+
+    return vector(array, types.intp, types.intp, lanes), generate
+
+
+@intrinsic
+def store_rows(_: Any, array: Any, offset: Any, stride: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        first = _address(context, builder, array, *args[:2])
+        for number, pointer in enumerate(_pointers(builder, first, args[2], vector)):
+            builder.store(builder.extract_value(args[3], number), pointer, align=4)
+
+    return types.void(array, types.intp, types.intp, vector), generate
+
+
+@njit(inline="always")
+def load(array: Any, offset: int, lanes: tuple[int, ...]) -> Any:
+    return load_rows(array, offset, 8, lanes)
+
+
+@njit(inline="always")
+def store(array: Any, offset: int, vector: Any) -> None:
+    store_rows(array, offset, 8, vector)
+
+
+@intrinsic
+def if_above(_: Any, first: Any, second: Any, then: Any, otherwise: Any) -> Any:
+    """In each lane, `then` if `first` is above `second` or is NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = []
+        for (a, b), options in zip(_pairs(builder, *args[:2]), _pairs(builder, *args[2:]), strict=True):
+            above = builder.or_(builder.fcmp_ordered(">", a, b), builder.fcmp_unordered("uno", a, a))
+            chosen.append(builder.select(above, *options))
+        return cgutils.pack_array(builder, chosen)
+
+    return first(first, second, then, otherwise), generate
 
 
 @intrinsic

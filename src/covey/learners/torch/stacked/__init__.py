@@ -1,0 +1,1 @@
+"""Trains several clients in one pass of batched kernels."""

@@ -1,0 +1,55 @@
+"""Whether a model trains stacked under a plan, and how many clients at once."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from covey.core.batches import batch_sizes
+from covey.core.learner import Adjustments, Lesson
+from covey.core.local import Local
+from covey.core.schema import Tensors
+from covey.learners.torch.learner import TorchLearner, TorchModel
+from covey.learners.torch.stacked import operators
+from covey.learners.torch.stacked.program import Unstackable
+from covey.learners.torch.stacked.stack import deferrable, factorable
+
+WIDEST = 16
+_CACHED_VALUES = 3_000_000  # of weights and activations, which the last cache should hold
+_FEW_MULTIPLY_ADDS = 30e6  # in a batch's plain convolutions. With more, one client fills a core.
+
+
+def with_stack(
+    model: TorchModel, weights: Tensors, local: Local, examples: int, together: int, on_cpu: bool
+) -> tuple[TorchModel, str]:
+    """The model with its `stack` set, and a line for the log.
+
+    A typical client has `examples`, and a worker gets at most `together` clients at once.
+    """
+    schema = model.schema
+    own = {name: weights[name] for name in schema.trainable + schema.buffers}
+    learner = TorchLearner(model, torch.device("cpu"), {n: v for n, v in weights.items() if n not in own})
+    try:
+        program = learner.program(own, training=True, fuse=on_cpu)
+    except Unstackable as reason:
+        return model, f"Clients train one by one, because {reason}."
+    sizes = batch_sizes(examples, local, schema.needs_pairs)
+    lesson = Lesson(own, (), local, local.lr, 0, Adjustments({}))
+    deferred = {name for name in factorable(program, lesson) if deferrable(program, lesson, name, sum(sizes))}
+    activations = sum(math.prod(program.shapes[slot]) for call in program.calls for slot in call.outputs)
+    values = sum(v.size for name, v in own.items() if name not in deferred) + sizes[0] * activations
+    convolving = sum(
+        schema[weight.name].multiply_adds
+        for call in program.calls
+        if call.function is operators.convolution
+        for weight in call.uses(operators.Own)
+    )
+    width = min(WIDEST, together)
+    if on_cpu:
+        width = min(width, _CACHED_VALUES // values) if sizes[0] * convolving <= _FEW_MULTIPLY_ADDS else 1
+    if width < 2 and not (program.fused or deferred):
+        cause = "few work at once" if together < 2 else "one client's step is large enough to fill a core"
+        return model, f"Clients train one by one, because {cause}."
+    width = max(width, 1)
+    how = f"up to {width} in one pass" if width > 1 else "one at a time, on fused kernels"
+    return replace(model, stack=width), f"Clients train stacked, {how}: the model's traced graph allows it."

@@ -1,0 +1,137 @@
+"""A convolution fused with 2×2 max-pooling and, if wanted, ReLU.
+
+Only one of four outputs survives pooling, and ReLU silences about half of those. The backward pass visits
+the survivors alone, and the forward pass never stores the others.
+
+The first axis of every array is the client. `x` is flat within a client: images, rows, columns, channels,
+and then `SLACK` values, since a vector may reach past a patch. `weight` is (outputs, rows, columns·channels).
+`winners` tells which corner of its window each value of `y` came from, or is `SILENT`.
+"""
+
+import numba
+import numpy as np
+
+from covey.core.examples import Array
+from covey.learners.torch.vectors import if_above, item, load, load_rows, scaled_sum, store, store_rows
+
+Lanes = tuple[int, ...]
+Image = tuple[int, int, int]  # rows, columns, channels
+
+SLACK = 8
+SILENT = 4
+_CACHED_VALUES = 4096  # of the input, so that it and its gradient stay in the fastest cache
+
+
+@numba.njit(cache=True, nogil=True)
+def forward(
+    x: Array,
+    image: Image,
+    counts: Array,
+    weight: Array,
+    bias: Array,
+    relu: bool,
+    y: Array,
+    winners: Array,
+    lanes: Lanes,
+) -> None:
+    """`y` is (clients, images, rows, columns, outputs), with the outputs rounded up to whole vectors."""
+    width, (outputs, height, span) = len(lanes), weight.shape[1:]
+    channels, row = image[2], image[1] * image[2]
+    panel = np.empty((height * span + 1) * width, np.float32)  # the bias comes last
+    numbers = np.arange(SILENT + 1).repeat(width).astype(np.float32)
+    for client in range(len(x)):
+        inputs, values, corners = x[client], y[client].reshape(-1), winners[client].reshape(-1)
+        for first in range(0, outputs, width):
+            panel[:] = 0
+            for lane in range(min(width, outputs - first)):
+                taps = weight[client, first + lane].reshape(-1)
+                for tap in range(len(taps)):
+                    panel[tap * width + lane] = taps[tap]
+                panel[len(taps) * width + lane] = bias[client, first + lane]
+            place = first
+            for example in range(counts[client]):
+                for top in range(y.shape[2]):
+                    for left in range(y.shape[3]):
+                        origin = (example * image[0] + 2 * top) * row + 2 * left * channels
+                        a = b = c = d = load(panel, height * span * width, lanes)
+                        for line in range(height):
+                            for tap in range(span):
+                                at = origin + line * row + tap
+                                w = load(panel, (line * span + tap) * width, lanes)
+                                a = scaled_sum(item(inputs, at), w, a)
+                                b = scaled_sum(item(inputs, at + channels), w, b)
+                                c = scaled_sum(item(inputs, at + row), w, c)
+                                d = scaled_sum(item(inputs, at + row + channels), w, d)
+                        corner = zero = load(numbers, 0, lanes)
+                        corner, a = if_above(b, a, load(numbers, width, lanes), corner), if_above(b, a, b, a)
+                        corner = if_above(c, a, load(numbers, 2 * width, lanes), corner)
+                        a = if_above(c, a, c, a)
+                        corner = if_above(d, a, load(numbers, 3 * width, lanes), corner)
+                        a = if_above(d, a, d, a)
+                        if relu:
+                            corner = if_above(a, zero, corner, load(numbers, SILENT * width, lanes))
+                            a = if_above(a, zero, a, zero)
+                        store(values, place, a)
+                        store(corners, place, corner)
+                        place += y.shape[4]
+        # Padding repeats the first example, so that later layers see nothing unusual.
+        size = len(values) // y.shape[1]
+        for place in range(counts[client] * size, len(values)):
+            values[place] = values[place - counts[client] * size]
+
+
+@numba.njit(cache=True, nogil=True)
+def backward(
+    x: Array,
+    image: Image,
+    counts: Array,
+    weight: Array,
+    winners: Array,
+    dy: Array,
+    dweight: Array,
+    dbias: Array,
+    dx: Array,
+    lanes: Lanes,
+) -> None:
+    """Adds to the three gradients, and skips `dx` if it is empty. A vector has 8 lanes for each kernel row.
+
+    Here the rows of `weight` and `dweight` are padded with zeros to a multiple of 8.
+    """
+    outputs, _, span = weight.shape[1:]
+    channels, row = image[2], image[1] * image[2]
+    shifts = np.array([0, channels, row, row + channels, 0])
+    group = max(_CACHED_VALUES // (image[0] * row), 1)
+    places = np.empty(group * dy.shape[2] * dy.shape[3], np.int64)
+    slopes = np.empty(len(places), np.float32)
+    for client in range(len(x)):
+        inputs, dinputs = x[client], dx[client]
+        corners, gradients = winners[client].reshape(-1), dy[client].reshape(-1)
+        taps, dtaps = weight[client].reshape(-1), dweight[client].reshape(-1)
+        for first in range(0, counts[client], group):
+            for output in range(outputs):
+                alive, total = 0, np.float32(0)
+                cell = first * dy.shape[2] * dy.shape[3]
+                for example in range(first, min(first + group, counts[client])):
+                    for top in range(dy.shape[2]):
+                        for left in range(dy.shape[3]):
+                            # Written always and kept by counting, since a branch here is a coin toss.
+                            corner = np.int32(item(corners, cell * winners.shape[4] + output))
+                            origin = (example * image[0] + 2 * top) * row + 2 * left * channels
+                            places[np.uint64(alive)] = origin + item(shifts, corner)
+                            slopes[np.uint64(alive)] = item(gradients, cell * outputs + output)
+                            alive, cell = alive + (corner != SILENT), cell + 1
+                for k in range(alive):
+                    total += item(slopes, k)
+                dbias[client, output] += total
+                for column in range(0, span, 8):
+                    at = output * weight.shape[2] * span + column
+                    sums = load_rows(dtaps, at, span, lanes)
+                    for k in range(alive):
+                        patch = load_rows(inputs, item(places, k) + column, row, lanes)
+                        sums = scaled_sum(item(slopes, k), patch, sums)
+                    store_rows(dtaps, at, span, sums)
+                    w = load_rows(taps, at, span, lanes)
+                    for k in range(alive if len(dinputs) else 0):
+                        place = item(places, k) + column
+                        patch = scaled_sum(item(slopes, k), w, load_rows(dinputs, place, row, lanes))
+                        store_rows(dinputs, place, row, patch)

@@ -1,0 +1,90 @@
+"""Linear layers whose step is plain SGD, and whose gradient is therefore never stored."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Factored:
+    """Keeps the gradient as its two thin factors, and adds their product to the weights in place."""
+
+    def __init__(self, weight: Tensor, lr: float) -> None:
+        self._weight, self._lr = weight, lr
+        self._factors: list[tuple[Tensor, Tensor]] = []
+
+    def __call__(self, x: Tensor, bias: Tensor | None, hook: Tensor) -> Tensor:
+        """`x` is (clients, rows, features). `hook` needs a gradient, so that the backward pass comes here."""
+        y: Tensor = _Product.apply(self, x, bias, hook)
+        return y
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.bmm(x, self._weight[: len(x)].mT)
+
+    def backward(self, dy: Tensor) -> Tensor:
+        return torch.bmm(dy, self._weight[: len(dy)])
+
+    def note(self, x: Tensor, dy: Tensor) -> None:
+        self._factors.append((x, dy))
+
+    def descend(self) -> None:
+        for x, dy in self._factors:
+            self._weight[: len(x)].baddbmm_(dy.mT, x, alpha=-self._lr)
+        self._factors.clear()
+
+    def trained(self, client: int) -> Tensor:
+        return self._weight[client]
+
+
+class Deferred(Factored):
+    """For a short task on a large layer: W = W₀ − lr·GᵀX, where G and X gain rows with every step.
+
+    The clients share W₀, which is only read, and each one's weights are formed once, at the end.
+    """
+
+    def __init__(self, start: Tensor, lr: float, clients: int, rows: int) -> None:
+        super().__init__(start, lr)
+        self._inputs, self._slopes = (start.new_zeros(clients, rows, size) for size in start.shape[::-1])
+        self._rows = 0
+
+    @staticmethod
+    def pays(shape: tuple[int, ...], rows: int) -> bool:
+        """Whether the corrections cost at most a sixth of the layer's own products."""
+        return 4 * rows * sum(shape) <= shape[0] * shape[1]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._corrected(x, self._weight.T, self._inputs, self._slopes)
+
+    def backward(self, dy: Tensor) -> Tensor:
+        return self._corrected(dy, self._weight, self._slopes, self._inputs)
+
+    def descend(self) -> None:
+        for x, dy in self._factors:
+            place = slice(len(x)), slice(self._rows, self._rows + x.shape[1])
+            self._inputs[place], self._slopes[place] = x, dy
+            self._rows += x.shape[1]
+        self._factors.clear()
+
+    def trained(self, client: int) -> Tensor:
+        slopes, inputs = self._slopes[client, : self._rows], self._inputs[client, : self._rows]
+        return torch.addmm(self._weight, slopes.T, inputs, alpha=-self._lr)
+
+    def _corrected(self, rows: Tensor, matrix: Tensor, near: Tensor, far: Tensor) -> Tensor:
+        result, past = rows.contiguous() @ matrix, (slice(len(rows)), slice(self._rows))
+        return result.baddbmm_(rows @ near[past].mT, far[past], alpha=-self._lr) if self._rows else result
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: Factored, x: Tensor, bias: Tensor | None, hook: Tensor) -> Tensor:
+        ctx.layer = layer
+        ctx.save_for_backward(x)
+        y = layer.forward(x)
+        return y if bias is None else y.add_(bias.unsqueeze(1))
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        _, needs_x, needs_bias, _ = ctx.needs_input_grad
+        # A copy, since autograd may add another branch's gradient into this one's memory.
+        ctx.layer.note(ctx.saved_tensors[0].detach(), dy := dy.clone(memory_format=torch.contiguous_format))
+        return None, ctx.layer.backward(dy) if needs_x else None, dy.sum(1) if needs_bias else None, None

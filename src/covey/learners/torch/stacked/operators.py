@@ -1,0 +1,169 @@
+"""Operators that use a client's own tensors or random numbers, for a whole stack.
+
+An activation holds each client's examples in turn, all padded to one count. A client's tensor has a first
+axis of clients. Each operator takes the pass, and then the arguments of the function that it stands for.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from covey.learners.torch.stacked.linear import Factored
+
+
+@dataclass(frozen=True)
+class Own:
+    """Stands for a tensor of which each client has its own."""
+
+    name: str
+
+
+Weight = Own | Tensor | None
+
+
+@dataclass
+class Pass:
+    counts: list[int]  # each client's real examples
+    tensors: dict[str, Tensor]
+    generators: list[torch.Generator] = field(default_factory=list)
+    factored: dict[str, Factored] = field(default_factory=dict)
+    hook: Tensor = field(default_factory=lambda: torch.empty(0, requires_grad=True))
+
+    @property
+    def clients(self) -> int:
+        return len(self.counts)
+
+    def stacked(self, weight: Own | Tensor) -> Tensor:
+        if isinstance(weight, Own):
+            return self.tensors[weight.name]
+        return weight.expand(self.clients, *weight.shape)
+
+    def optional(self, weight: Weight) -> Tensor | None:
+        return None if weight is None else self.stacked(weight)
+
+    def by_client(self, x: Tensor) -> Tensor:
+        return x.view(self.clients, -1, *x.shape[1:])
+
+
+def linear(run: Pass, input: Tensor, weight: Own | Tensor, bias: Weight = None) -> Tensor:
+    x, biases = input.reshape(run.clients, -1, input.shape[-1]), run.optional(bias)
+    if isinstance(weight, Own) and weight.name in run.factored:
+        y = run.factored[weight.name](x, biases, run.hook)
+    else:
+        y = _Linear.apply(x, run.stacked(weight))
+        y = y if biases is None else y + biases.unsqueeze(1)
+    return y.reshape(*input.shape[:-1], -1)
+
+
+class _Linear(torch.autograd.Function):
+    """bmm's own gradient comes out transposed, and would be copied."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.bmm(x, weight.mT)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (needs_x, needs_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        return torch.bmm(dy, weight) if needs_x else None, torch.bmm(dy.mT, x) if needs_weight else None
+
+
+def convolution(
+    run: Pass,
+    input: Tensor,
+    weight: Own | Tensor,
+    bias: Weight = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """One grouped convolution, with the clients side by side along the channels."""
+    x = run.by_client(input).movedim(2, -1).movedim(0, -2).flatten(-2).movedim(-1, 1)
+    biases, convolve = run.optional(bias), functional.conv2d if input.ndim == 4 else functional.conv1d
+    flat = run.stacked(weight).flatten(0, 1), None if biases is None else biases.flatten()
+    y = convolve(x, *flat, stride, padding, dilation, groups * run.clients)
+    apart = torch.unflatten(y.movedim(1, -1), -1, (run.clients, -1))
+    return apart.movedim(-2, 0).flatten(0, 1).movedim(-1, 1)
+
+
+def pooled_convolution(
+    run: Pass, input: Tensor, weight: Own, bias: Weight, padding: tuple[int, int], relu: bool
+) -> Tensor:
+    from covey.learners.torch.stacked.pooled import PooledConvolution  # only now, since it loads numba
+
+    weights = run.stacked(weight)
+    biases = torch.zeros(weights.shape[:2]) if bias is None else run.stacked(bias)
+    y: Tensor = PooledConvolution.apply(input, weights, biases, padding, relu, np.array(run.counts))
+    return y
+
+
+def each(function: Callable[..., Tensor], run: Pass, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The function itself, once for each client and on its real examples alone."""
+    own = {a: run.stacked(a).unbind() for a in (*args, *kwargs.values()) if isinstance(a, Own)}
+    outputs = []
+    for client, (x, count) in enumerate(zip(run.by_client(input).unbind(), run.counts, strict=True)):
+        mine = [own[a][client] if isinstance(a, Own) else a for a in args]
+        named = {key: own[a][client] if isinstance(a, Own) else a for key, a in kwargs.items()}
+        y = function(x if count == len(x) else x[:count], *mine, **named)
+        outputs += [y] if count == len(x) else [y, *[y[:1]] * (len(x) - count)]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def broadcast(function: Callable[..., Tensor], run: Pass, *operands: Any, **kwargs: Any) -> Tensor:
+    """Arithmetic between an activation and a client's tensor."""
+    axes = max(operand.ndim for operand in operands if isinstance(operand, Tensor))
+
+    def aligned(operand: Own | Tensor) -> Tensor:
+        if isinstance(operand, Tensor):
+            return run.by_client(operand)
+        tensor = run.stacked(operand)
+        return tensor.reshape(run.clients, *[1] * (axes + 1 - tensor.ndim), *tensor.shape[1:])
+
+    return function(*map(aligned, operands), **kwargs).flatten(0, 1)
+
+
+def dropout(run: Pass, input: Tensor, share: float, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
+    """Draws the very mask that the ordinary path would, which fills it with its axes in `order`."""
+    masks = torch.zeros(run.clients, len(input) // run.clients, *(shape[axis - 1] for axis in order))
+    masks = masks.to(input.dtype)
+    for mask, count, generator in zip(masks, run.counts, run.generators, strict=True):
+        mask[:count].bernoulli_(1 - share, generator=generator)
+    masks = masks.flatten(0, 1).div_(1 - share).permute(0, *(np.argsort(order) + 1).tolist())
+    return input * masks.to(input.device)
+
+
+def count(run: Pass, counter: Own, amount: int) -> None:
+    run.stacked(counter).add_(amount)
+
+
+def stand_in(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """For a function that takes a client's tensor."""
+    if function is functional.linear:
+        return linear
+    if function in (functional.conv1d, functional.conv2d):
+        return convolution
+    if function in _EACH:
+        return partial(each, function)
+    return partial(broadcast, function) if function.__name__.strip("_") in _ARITHMETIC else None
+
+
+_EACH = (
+    functional.batch_norm,
+    functional.group_norm,
+    functional.instance_norm,
+    functional.layer_norm,
+    functional.embedding,
+    functional.prelu,
+    functional.conv3d,
+    functional.conv_transpose1d,
+    functional.conv_transpose2d,
+)
+_ARITHMETIC = ("add", "sub", "mul", "div", "radd", "rsub", "rmul", "truediv")

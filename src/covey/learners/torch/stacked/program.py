@@ -1,0 +1,78 @@
+"""A model's forward pass as a list of calls, which can run on a stack of clients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from covey.learners.torch.stacked.operators import Own, Pass, dropout, pooled_convolution
+
+
+class Unstackable(Exception):
+    """Its text completes "because"."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for an activation. Slot 0 is the input."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: tuple[Slot, ...]
+    stacked: bool = False  # whether the function takes the pass first
+
+    def uses(self, kind: type) -> list[Any]:
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, kind)]
+
+
+@dataclass(frozen=True)
+class Program:
+    calls: list[Call]
+    output: Slot
+    shapes: dict[Slot, tuple[int, ...]] = field(default_factory=dict)  # for one example
+
+    def __call__(self, run: Pass, x: Tensor) -> Tensor:
+        values = {0: x}
+
+        def resolved(leaf: Any) -> Any:
+            return values[leaf.number] if type(leaf) is Slot else leaf
+
+        for call in self.calls:
+            args, kwargs = mapped(resolved, call.args), mapped(resolved, call.kwargs)
+            result = call.function(run, *args, **kwargs) if call.stacked else call.function(*args, **kwargs)
+            for slot, value in zip(call.outputs, leaves(result), strict=False):
+                values[slot.number] = value
+        return values[self.output.number]
+
+    @property
+    def fused(self) -> bool:
+        return any(call.function is pooled_convolution for call in self.calls)
+
+    @property
+    def random(self) -> bool:
+        return any(call.function is dropout for call in self.calls)
+
+    def users(self, operand: Slot | Own) -> list[Call]:
+        return [call for call in self.calls for used in call.uses(type(operand)) if used == operand]
+
+
+def mapped(change: Callable[[Any], Any], nested: Any) -> Any:
+    if isinstance(nested, dict):
+        return {key: mapped(change, item) for key, item in nested.items()}
+    if isinstance(nested, list | tuple):
+        items = [mapped(change, item) for item in nested]
+        return items if isinstance(nested, list) else tuple(items)
+    return change(nested)
+
+
+def leaves(nested: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, nested)
+    return found

@@ -1,0 +1,140 @@
+"""Turns a recorded forward pass into a program for a stack, or says why it cannot be one.
+
+A call without any client's own tensor needs no stand-in if it treats each example by itself, which is tested
+on numbers. The pass is recorded with two batch sizes, to show what depends on that size.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from covey.core.examples import Array
+from covey.core.learner import same_outputs
+from covey.errors import describe
+from covey.learners.torch.isolation import seeded
+from covey.learners.torch.runner import Runner
+from covey.learners.torch.stacked import operators
+from covey.learners.torch.stacked.operators import Own, Pass
+from covey.learners.torch.stacked.program import Call, Program, Slot, Unstackable, leaves, mapped
+from covey.learners.torch.stacked.recording import Recording, record
+from covey.learners.torch.tensors import to_array
+
+_SIZES = (2, 3)
+_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
+_CHANNEL_DROPOUTS = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
+
+
+def translate(runner: Runner, own: Collection[str], blank: Array) -> Program:
+    """For the runner's present shapes and mode. `blank` is shaped and typed like a batch."""
+    shape, rng = blank.shape[1:], np.random.default_rng(0)
+    x = (rng.random((max(_SIZES), *shape)) * 2).astype(blank.dtype)
+    if any(runner.tensor(name).is_floating_point() and runner.tensor(name).itemsize < 4 for name in own):
+        raise Unstackable("the model has 16-bit weights")
+    try:
+        with seeded(0):
+            recordings = [record(runner, own, x[:size]) for size in _SIZES]
+            program = _merged(*recordings)
+        if runner.device.type == "cpu":  # elsewhere, dropout draws other numbers
+            _verify(program, runner, own, x)
+    except Unstackable:
+        raise
+    except Exception as error:
+        raise Unstackable(f"tracing the model failed with {describe(error)[:200]}") from error
+    return program
+
+
+def _merged(first: Recording, second: Recording) -> Program:
+    if [(c.function, c.outputs) for c in first.calls] != [(c.function, c.outputs) for c in second.calls]:
+        raise Unstackable("the model's steps depend on the batch")
+    shapes = {Slot(number): tuple(tensor.shape[1:]) for number, tensor in enumerate(first.tensors)}
+    calls = []
+    for position, (call, twin) in enumerate(zip(first.calls, second.calls, strict=True)):
+        name = call.function.__name__
+        for slot in call.outputs:
+            found = [tuple(recording.tensors[slot.number].shape) for recording in (first, second)]
+            if found != [(size, *shapes[slot]) for size in _SIZES]:
+                raise Unstackable(f"{name} gives a tensor whose first axis is not the batch")
+        if name in _RESHAPES and _keeps_type(call, first):
+            calls.append(
+                Call(torch.reshape, (call.args[0], (-1, *shapes[call.outputs[0]])), {}, call.outputs)
+            )
+        elif not _same((call.args, call.kwargs), (twin.args, twin.kwargs)):
+            raise Unstackable(f"the arguments of {name} depend on the batch")
+        elif position in first.drew:
+            calls.append(_dropout(call, first))
+        elif call.uses(Own):
+            calls.append(_stacked(call))
+        elif _is_per_example(call, first, second):
+            calls.append(call)
+        else:
+            raise Unstackable(f"{name} mixes the examples of a batch")
+    return Program(calls, first.output, shapes)
+
+
+def _keeps_type(call: Call, recording: Recording) -> bool:
+    return len({recording.tensors[slot.number].dtype for slot in (call.args[0], *call.outputs)}) == 1
+
+
+def _same(first: Any, second: Any) -> bool:
+    def equal(a: Any, b: Any) -> bool:
+        return a is b or (torch.equal(a, b) if isinstance(a, Tensor) else bool(a == b))
+
+    ours, theirs = leaves(first), leaves(second)
+    return len(ours) == len(theirs) and all(map(equal, ours, theirs))
+
+
+def _stacked(call: Call) -> Call:
+    name = call.function.__name__
+    if name == "add_" and not call.outputs and isinstance(call.args[1], int):
+        return replace(call, function=operators.count, stacked=True)
+    function = operators.stand_in(call.function)
+    if function is None or len(call.uses(Slot)) != 1 or len(call.outputs) != 1 or _in_place(name):
+        raise Unstackable(f"{name}, which uses {call.uses(Own)[0].name}, has no stacked form")
+    return replace(call, function=function, stacked=True)
+
+
+def _in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
+def _dropout(call: Call, recording: Recording) -> Call:
+    if call.function not in (functional.dropout, *_CHANNEL_DROPOUTS):
+        raise Unstackable(f"{call.function.__name__} draws random numbers")
+    x = recording.tensors[call.args[0].number]
+    shape, order = tuple(x.shape[1:]), tuple(sorted(range(1, x.ndim), key=lambda axis: -x.stride(axis)))
+    if call.function in _CHANNEL_DROPOUTS:
+        shape = (shape[0], *[1] * (x.ndim - 2))
+    return Call(operators.dropout, (call.args[0], call.kwargs["p"], shape, order), {}, call.outputs, True)
+
+
+@torch.no_grad()
+def _is_per_example(call: Call, *recordings: Recording) -> bool:
+    def noise(tensor: Tensor) -> Tensor:
+        return torch.randn_like(tensor) if tensor.is_floating_point() else tensor
+
+    def outputs(inputs: dict[Slot, Tensor]) -> list[Tensor]:
+        args, kwargs = mapped(lambda a: inputs[a].clone() if type(a) is Slot else a, (call.args, call.kwargs))
+        return leaves(call.function(*args, **kwargs))
+
+    parts = [{slot: noise(r.tensors[slot.number]) for slot in call.uses(Slot)} for r in recordings]
+    together = outputs({slot: torch.cat([part[slot] for part in parts]) for slot in parts[0]})
+    apart = map(torch.cat, zip(*map(outputs, parts), strict=True))
+    return all(
+        a.shape == b.shape and torch.allclose(a, b, 1e-3, 1e-4, equal_nan=True)
+        for a, b in zip(together, apart, strict=True)
+    )
+
+
+@torch.no_grad()
+def _verify(program: Program, runner: Runner, own: Collection[str], x: Array) -> None:
+    tensors = {name: runner.tensor(name).detach().unsqueeze(0) for name in own}
+    with seeded(0):
+        expected = runner.forward(x)
+    found = program(Pass([len(x)], tensors, [torch.Generator().manual_seed(0)]), runner.inputs(x))
+    if not same_outputs(to_array(found), to_array(expected), found.itemsize):
+        raise Unstackable("the traced model gives other outputs")
