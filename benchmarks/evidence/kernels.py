@@ -21,7 +21,7 @@ from covey.learners.torch.sparse.layers import SparseLayer, pattern_of
 from covey.learners.torch.survey import survey
 from covey.models import describe_network
 from covey.parts.pruning.search import TimeModel, reconfigured
-from covey.simulation.engines.processes import KEEP_MEMORY
+from covey.simulation.engines.bench import KEEP_MEMORY
 
 DENSITIES = (0.3, 0.15, 0.1, 0.05)
 BATCH, STEPS, REPEATS = 20, 5, 5

@@ -1,12 +1,7 @@
 """An environment in which the peers contact nothing beyond this machine.
 
-Ray 2.55.1 has two paths to cloud metadata addresses, and turning usage statistics off closes neither:
-
-- `usage_lib.get_cluster_config_to_report` asks them unless `~/ray_bootstrap_config.yaml` exists.
-- `accelerators/tpu.py` asks Google's when it counts a TPU, and it counts any `/dev/accel*` or `/dev/vfio/N`.
-
-It also reports that statistics are off, except in a cluster started by `ray.init`, as Flower's is.
-Another version may differ, so `require_offline` refuses it until someone has read its source.
+Covey's own local start of Ray says what Ray would contact, and how it is kept from that. Another version
+may differ, so `require_offline` refuses it until someone has read its source.
 """
 
 import os
@@ -18,9 +13,6 @@ CHECKED_RAY_VERSION = "2.55.1"
 _BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 _SETTINGS = {
     "RAY_ADDRESS": "local",  # never join a cluster that is already running
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes Ray's node address loopback
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "TPU_VISIBLE_CHIPS": "",
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
@@ -30,8 +22,9 @@ _SETTINGS = {
 
 def offline_environment(home: Path) -> dict[str, str]:
     """Prepares the temporary folder `home`, and gives the variables to add to a peer's environment."""
-    (home / _BOOTSTRAP_FILE).write_text("{}\n")
-    return {**_SETTINGS, "HOME": str(home), "RAY_TMPDIR": str(home)}
+    from covey.simulation.engines import ray_cluster  # here, since the peers' environment has no Covey
+
+    return _SETTINGS | ray_cluster.offline_environment(home)
 
 
 def require_offline() -> None:

@@ -114,7 +114,7 @@ def test_workers_do_not_run_far_ahead_of_a_slow_coordinator(run, monkeypatch):
         **BLOBS,
     }
     expected = bits(run(**settings))
-    monkeypatch.setattr("covey.simulation.engines.processes._BACKLOG_BYTES", 1)
+    monkeypatch.setattr("covey.simulation.engines.pool._BACKLOG_BYTES", 1)
     monkeypatch.setattr(ProcessEngine, "result", slowly)
     assert bits(run(engine="processes", workers=1, **settings)) == expected
     assert 0 < max(backlogs) <= 2
@@ -122,9 +122,9 @@ def test_workers_do_not_run_far_ahead_of_a_slow_coordinator(run, monkeypatch):
 
 def test_shared_memory_is_reused_only_once_an_array_and_its_views_are_gone():
     arena, released = Arena.create(), []
-    publish, array = transport.Publisher(arena), np.arange(10_000.0).reshape(100, 100).T
+    publish, array = transport.Publisher(arena.put, arena.free), np.arange(10_000.0).reshape(100, 100).T
     message = transport.dumps({"a": array, "again": array}, publish)
-    place, received = publish(array), transport.loads(message, arena, released.append)[0]
+    place, received = publish(array), transport.loads(message, lambda at: arena.read(at, released.append))[0]
     assert len(message) < 500
     np.testing.assert_array_equal(received["a"], array)
     row = received["again"][3]

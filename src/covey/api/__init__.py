@@ -1,10 +1,13 @@
 """`run` and `resume`, which the command calls too."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from covey.api.launch import launch
+from covey.api.ranks import on_all_ranks
 from covey.api.request import gather
 from covey.api.result import Result
 from covey.errors import InputError, require
@@ -12,6 +15,7 @@ from covey.runs.configuration import Values, read_settings, respelled
 from covey.runs.folder import RunFolder
 from covey.runs.identity import CHANGEABLE, LOCATIONS
 from covey.runs.settings import NETWORK, PLACEMENT
+from covey.simulation.engines.mpi_ranks import MpiEngine
 
 PathLike = str | os.PathLike[str]
 
@@ -30,6 +34,16 @@ def run(source: PathLike | None = None, /, *, progress: bool = True, **settings:
     `callback` is called with each record of the event log, in a thread that never holds training up.
     """
     given = respelled(settings)
+    engine = given.get("engine") or (source is not None and read_settings(source).get("engine"))
+    return _on(engine, partial(_run, source, given, progress))
+
+
+def _on(engine: object, lead: Callable[[MpiEngine | None], Result]) -> Result:
+    """Ranks meet before anything is checked, so that a mistake ends them all and is reported once."""
+    return on_all_ranks(lead) if engine == "mpi" else lead(None)
+
+
+def _run(source: PathLike | None, given: Values, progress: bool, ranks: MpiEngine | None) -> Result:
     if source is None and given.keys() <= {"out", "callback", *PLACEMENT}:
         source = "demo"
     base, given, folder = opened(source, given)
@@ -39,7 +53,7 @@ def run(source: PathLike | None = None, /, *, progress: bool = True, **settings:
         require(base.get("data") != "none" or "data" in given, "That server had no data. Give --data.")
         base.pop("partition", None)
     base = {name: value for name, value in base.items() if name not in NETWORK}
-    return launch(gather(base, given), folder, resuming=False, progress=progress)
+    return launch(gather(base, given), folder, resuming=False, progress=progress, ranks=ranks)
 
 
 def opened(source: PathLike | None, given: Values) -> tuple[Values, Values, RunFolder | None]:
@@ -55,7 +69,13 @@ def resume(folder: PathLike, /, *, progress: bool = True, **settings: Any) -> Re
 
     The keywords may change when it stops and where it runs. A run that was given objects needs them again.
     """
-    found, given = RunFolder.existing(Path(folder)), respelled(settings)
+    given = respelled(settings)
+    engine = given.get("engine") or read_settings(RunFolder.existing(Path(folder)).config).get("engine")
+    return _on(engine, partial(_resume, folder, given, progress))
+
+
+def _resume(folder: PathLike, given: Values, progress: bool, ranks: MpiEngine | None) -> Result:
+    found = RunFolder.existing(Path(folder))
     if fixed := sorted(given.keys() - {*CHANGEABLE, *LOCATIONS, "algorithm", "test", "callback"}):
         raise InputError(
             f"{', '.join(fixed)} cannot be given on a resume, which can change only {', '.join(CHANGEABLE)}."
@@ -66,4 +86,4 @@ def resume(folder: PathLike, /, *, progress: bool = True, **settings: Any) -> Re
 
         return launch_server(gather(stored, given), found, resuming=True, progress=progress)
     require(not given.keys() & set(NETWORK), "This run is a simulation, which has no network settings.")
-    return launch(gather(stored, given), found, resuming=True, progress=progress)
+    return launch(gather(stored, given), found, resuming=True, progress=progress, ranks=ranks)

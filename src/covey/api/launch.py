@@ -1,13 +1,15 @@
 """Puts a run together. Nothing is written until its settings, data and model have all been checked."""
 
-import os
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from covey.api.experiment import Experiment, prepare_experiment
 from covey.api.groundwork import last_checkpoint, lay_groundwork, occupy, reserve
+from covey.api.placement import as_coordinated, check_placement, open_engine
 from covey.api.progress import Display
+from covey.api.ranks import prepare_on_ranks
 from covey.api.request import Request
 from covey.api.result import Result
 from covey.api.session import Session
@@ -19,23 +21,31 @@ from covey.runs.log import Record
 from covey.runs.per_site import PerSite
 from covey.runs.store import ClientStore
 from covey.simulation.engines.base import Engine
-from covey.simulation.engines.inline import InlineEngine
-from covey.simulation.engines.processes import ProcessEngine
+from covey.simulation.engines.mpi_ranks import MpiEngine
 from covey.simulation.simulator import Simulator
 from covey.simulation.workshop import Setup
 
 _LISTED_CLIENTS = 10_000
 
 
-def launch(request: Request, folder: RunFolder | None, resuming: bool, progress: bool) -> Result:
+def launch(
+    request: Request, folder: RunFolder | None, resuming: bool, progress: bool, ranks: MpiEngine | None = None
+) -> Result:
     began = time.perf_counter()
     with ExitStack() as stack:
         reserve(stack, folder, resuming)
         check_watchers(request.settings)
-        experiment = prepare_experiment(request)
+        check_placement(request.settings)
+        engine: Engine
+        if ranks:
+            engine = stack.enter_context(closing(ranks))
+            experiment = prepare_on_ranks(request, ranks)
+        else:
+            experiment = prepare_experiment(request)
+            engine = stack.enter_context(closing(open_engine(experiment)))
         settings, data, fleet = experiment.settings, experiment.data, experiment.fleet
-        engine = stack.enter_context(closing(_engine(experiment)))
-        ground = lay_groundwork(experiment, folder if resuming else None)
+        ground = lay_groundwork(as_coordinated(experiment), folder if resuming else None)
+        ground = replace(ground, experiment=experiment)
         schema, model, memory = ground.schema, ground.model, fleet.memory_bytes(data.clients)
         server = ground.server(data.sizes, fleet, memory, folder)
         notices, saved = ground.notices(memory), last_checkpoint(folder, settings)
@@ -74,16 +84,6 @@ def _census(data: FederatedData) -> Record:
         "classes": data.classes,
         "label_counts": None if counts is None else counts.tolist(),
     }
-
-
-def _engine(experiment: Experiment) -> Engine:
-    settings, devices = experiment.settings, list(experiment.settings.device)
-    if settings.engine == "inline":
-        return InlineEngine(devices[0])
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    at_once = experiment.plan.schedule.openings(0, 0)
-    workers = settings.workers or (min(cores, at_once) if devices == ["cpu"] else len(devices))
-    return ProcessEngine(workers, devices, preload="covey.learners.torch.learner")
 
 
 def _headline(experiment: Experiment, parameters: int, resuming: bool) -> str:

@@ -30,7 +30,7 @@ Momentum = Annotated[str | None, _flag("VALUE", "The clients' momentum.")]
 Fleet = Annotated[
     str | None, _flag("NAME|CSV", "The simulated devices: uniform, edge, raspberry-pi or a file.")
 ]
-Engine = Annotated[str | None, _flag("NAME", "Where tasks run: processes or inline.")]
+Engine = Annotated[str | None, _flag("NAME", "Where tasks run: processes, inline, ray or mpi.")]
 Workers = Annotated[str | None, _flag("N", "Worker processes; one for each core by default.")]
 Device = Annotated[str | None, _flag("DEVICE", "A torch device, or several, as in cuda:0,cuda:1.")]
 EvalEvery = Annotated[str | None, _flag("N", "Rounds between evaluations.")]

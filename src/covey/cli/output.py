@@ -11,9 +11,17 @@ from covey.errors import CoveyError, InputError
 from covey.text import printable
 
 
+def _silent() -> bool:
+    """All ranks of an MPI job end alike, and rank 0 speaks for them."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return bool(mpi and mpi.COMM_WORLD.rank)
+
+
 def conclude(result: "covey.Result") -> None:
     from covey.reports import format_bytes, format_seconds
 
+    if _silent():
+        return
     summary = result.summary
     if result.accuracy is not None:
         score = f"accuracy {result.accuracy:.2%} (best {summary['best_accuracy']:.2%})"
@@ -41,8 +49,10 @@ def reported(stopped: str = "Stopped before training began.") -> Iterator[None]:
     try:
         yield
     except CoveyError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        if not _silent():
+            print(f"Error: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as interrupt:
-        print(*getattr(interrupt, "__notes__", [stopped]), file=sys.stderr)
+        if not _silent():
+            print(*getattr(interrupt, "__notes__", [stopped]), file=sys.stderr)
         raise typer.Exit(130) from None

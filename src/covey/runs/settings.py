@@ -235,9 +235,13 @@ class Settings(BaseModel):
     block_size: Count | None = _setting(
         "Run", None, "The most tasks that a worker gets at once. By default from the model and the plan."
     )
-    engine: Literal["processes", "inline"] = _setting("Run", "processes", "Where tasks run.")
+    engine: Literal["processes", "inline", "ray", "mpi"] = _setting("Run", "processes", "Where tasks run.")
     workers: Count | None = _setting("Run", None, "Worker processes. By default one for each core or GPU.")
     device: tuple[str, ...] = _setting("Run", ("cpu",), "A torch device, or several to spread workers over.")
+    ray_address: str | None = _setting("Run", None, "A Ray cluster. By default $RAY_ADDRESS, or a local Ray.")
+    gpu_share: Annotated[float, Field(gt=0, le=1)] | None = _setting(
+        "Run", None, "The part of a GPU that each Ray worker takes. By default all of one."
+    )
     dashboard: Annotated[bool | str, Field(union_mode="left_to_right")] = _setting(
         "Run", False, "Show the run live in a browser: true, or HOST:PORT."
     )
@@ -264,6 +268,8 @@ PLACEMENT = (
     "engine",
     "workers",
     "device",
+    "ray_address",
+    "gpu_share",
     "state_memory_mb",
     "checkpoint_seconds",
     "dashboard",

@@ -82,7 +82,11 @@ class Evaluator:
 
         data, engine = self.data, self._engine
         tests = _spans(len(data.test) if data.test else 0, _BATCHES_PER_JOB * self._batch_size)
-        clients = _spans(data.clients if data.held_out_sizes.any() else 0, _CLIENTS_PER_JOB)
+        holders = data.clients if data.held_out_sizes.any() else 0
+        # Each client is scored apart, so their grouping changes no sum.
+        clients = (
+            [range(c, c + 1) for c in range(holders)] if engine.pinned else _spans(holders, _CLIENTS_PER_JOB)
+        )
         groups = [
             [engine.submit(partial(job, held_out, span), (AT_ONCE,)) for span in spans]
             for held_out, spans in ((False, tests), (True, clients))

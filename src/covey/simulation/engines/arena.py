@@ -4,18 +4,18 @@ It is a file with no name (on Windows, one that is deleted on closing), so nothi
 the processes end.
 """
 
-import math
 import mmap
 import os
 import sys
 import tempfile
+import weakref
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from covey.core.examples import Array
-from covey.core.schema import Shape
 
 _CHUNK = 256 << 20  # each mapping takes a file descriptor, so they are few and large
 _PAGE = 4096
@@ -58,14 +58,17 @@ class Arena:
 
     def put(self, array: Array) -> Place:
         place = self._allocate(array.nbytes)
-        np.copyto(self.flat(place, array.shape, array.dtype).reshape(array.shape), array)
+        np.copyto(self.read(place)[: array.nbytes].view(array.dtype).reshape(array.shape), array)
         return place
 
-    def flat(self, place: Place, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        """Every view of the returned array keeps it alive, so its end tells that the place is free."""
+    def read(self, place: Place, release: Callable[[Place], None] | None = None) -> Array:
+        """The bytes of a place. `release` is called once they and all views of them are gone."""
         if place.chunk not in self._maps:
             self._maps[place.chunk] = mmap.mmap(self.descriptor, place.chunk_size, offset=place.chunk)
-        return np.frombuffer(self._maps[place.chunk], dtype, math.prod(shape), place.offset)
+        flat = np.frombuffer(self._maps[place.chunk], np.uint8, place.size, place.offset)
+        if release:
+            weakref.finalize(flat, release, place)
+        return flat
 
     def free(self, place: Place) -> None:
         self._free[place.size].append(place)

@@ -19,6 +19,8 @@ class Order:
 
 
 class Engine(ABC):
+    pinned = False  # whether each client's data is at one worker only, so that a job may name one client
+
     def __init__(self) -> None:
         self.notices: list[str] = []  # for the driver to take and log
 

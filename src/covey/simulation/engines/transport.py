@@ -1,23 +1,31 @@
-"""Messages between a simulation and its own workers: pickles on a pipe, with large arrays in an arena."""
+"""Messages between a simulation and its own workers: pickles, whose large arrays travel beside them.
+
+An engine decides how. It turns each array into a handle, and a handle back into the array's bytes.
+"""
 
 import functools
 import io
+import math
 import pickle
 import struct
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from types import FunctionType
-from typing import IO, Any
+from typing import IO, Any, Generic, TypeVar
 
 import cloudpickle
 import numpy as np
 
 from covey.core.examples import Array
-from covey.simulation.engines.arena import Arena, Place
+from covey.errors import InputError, describe
+from covey.simulation.workshop import Job, Setup, Training
 
 _LENGTH = struct.Struct("<Q")
 _SHARED_FROM_BYTES = 16 << 10
+
+Handle = TypeVar("Handle")
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
@@ -34,11 +42,11 @@ def receive_all(pipe: IO[bytes]) -> Iterator[bytes]:
         yield message
 
 
-def _shared(place: Place, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def _shared(handle: object, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     raise AssertionError("stands for an array in a pickle, and `loads` replaces it")
 
 
-def dumps(value: Any, share: Callable[[Array], Place]) -> bytes:
+def dumps(value: Any, share: Callable[[Array], object]) -> bytes:
     """Classes from a script or a notebook, which a worker cannot import, are sent whole."""
     written = io.BytesIO()
     pickler = _Pickler(written, pickle.HIGHEST_PROTOCOL)
@@ -47,22 +55,40 @@ def dumps(value: Any, share: Callable[[Array], Place]) -> bytes:
     return written.getvalue()
 
 
-def loads(message: bytes, arena: Arena, release: Callable[[Place], None] | None = None) -> tuple[Any, int]:
-    """The value, and the bytes of its shared arrays.
+def dumps_setup(setup: Setup, share: Callable[[Array], object]) -> bytes:
+    try:
+        return dumps(setup, share)
+    except Exception as error:
+        raise InputError(
+            f"The model or plan cannot be sent to the workers ({describe(error)}). Pass a function that "
+            "builds the model instead of the model itself, or use engine='inline'."
+        ) from error
 
-    They are read-only. `release` is called with each one's place once it is no longer used.
-    """
+
+def loads(message: bytes, fetch: Callable[[Any], Array]) -> tuple[Any, int]:
+    """The value, and the bytes of its shared arrays, which are read-only views of what `fetch` gives."""
     unpickler = _Unpickler(io.BytesIO(message))
-    unpickler.arena, unpickler.release, unpickler.sizes = arena, release, []
+    unpickler.fetch, unpickler.sizes = fetch, []
     return unpickler.load(), sum(unpickler.sizes)
 
 
+def bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def self_contained(job: Job) -> Job:
+    """For another machine, which could not open a client's state that is given as a path."""
+    if not isinstance(job, Training):
+        return job
+    return replace(job, assignments=[replace(one, state=dict(one.state)) for one in job.assignments])
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    share: Callable[[Array], Place]
+    share: Callable[[Array], object]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.nbytes >= _SHARED_FROM_BYTES and not value.dtype.hasobject:
-            return _shared, (tuple(self.share(value)), value.shape, value.dtype)
+            return _shared, (self.share(value), value.shape, value.dtype)
         module = sys.modules.get(value.__module__) if isinstance(value, type | FunctionType) else None
         if module is None or _importable(module.__name__):
             return super().reducer_override(value)
@@ -81,45 +107,56 @@ def _importable(module: str) -> bool:
 
 
 class _Unpickler(pickle.Unpickler):
-    arena: Arena
-    release: Callable[[Place], None] | None
+    fetch: Callable[[Any], Array]
     sizes: list[int]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) != (__name__, _shared.__name__):
             return super().find_class(module, name)
         # Not a bound method: the unpickler's memo would then be a cycle that keeps every array alive.
-        arena, release, sizes = self.arena, self.release, self.sizes
+        fetch, sizes = self.fetch, self.sizes
 
-        def view(where: tuple[int, ...], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-            flat = arena.flat(Place(*where), shape, dtype)
-            flat.flags.writeable = False
-            sizes.append(flat.nbytes)
-            if release:
-                weakref.finalize(flat, release, Place(*where))
-            return flat.reshape(shape)
+        def view(handle: object, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+            array = fetch(handle)[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+            array.flags.writeable = False
+            sizes.append(array.nbytes)
+            return array
 
         return view
 
 
-class Publisher:
-    """Copies each array into the arena once, and keeps it there for as long as the original lives.
+class Publisher(Generic[Handle]):
+    """Calls `put` once for each array, and `free` when the array is gone.
 
     The arrays must never be written to afterwards.
     """
 
-    def __init__(self, arena: Arena) -> None:
-        self._arena = arena
-        self._places: dict[int, tuple[Place, weakref.ref[Array]]] = {}
+    def __init__(self, put: Callable[[Array], Handle], free: Callable[[Handle], None] | None = None) -> None:
+        self._put, self._free = put, free
+        self._handles: dict[int, tuple[Handle, weakref.ref[Array]]] = {}
 
-    def __call__(self, array: Array) -> Place:
+    def __call__(self, array: Array) -> Handle:
         key = id(array)
-        if key not in self._places:
-            self._places[key] = (self._arena.put(array), weakref.ref(array, lambda _: self._forget(key)))
-        return self._places[key][0]
+        if key not in self._handles:
+            self._handles[key] = (self._put(array), weakref.ref(array, lambda _: self._forget(key)))
+        return self._handles[key][0]
 
     def close(self) -> None:
-        self._places.clear()
+        self._handles.clear()
 
     def _forget(self, key: int) -> None:
-        self._arena.free(self._places.pop(key)[0])
+        handle, _ = self._handles.pop(key)
+        if self._free:
+            self._free(handle)
+
+
+class Enclosures(list[Handle]):
+    """What travels with one message. An array's handle is its position here."""
+
+    def __init__(self, enclose: Callable[[Array], Handle]) -> None:
+        super().__init__()
+        self._enclose = enclose
+
+    def add(self, array: Array) -> int:
+        self.append(self._enclose(array))
+        return len(self) - 1

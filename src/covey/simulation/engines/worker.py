@@ -6,12 +6,13 @@ import pickle
 import queue
 import sys
 import threading
-from typing import IO
+from functools import partial
+from typing import IO, Any
 
 from covey.errors import describe
 from covey.simulation.engines import transport
 from covey.simulation.engines.arena import Arena
-from covey.simulation.workshop import Workshop
+from covey.simulation.engines.bench import Answer, Bench
 
 
 def main(inbound: str, outbound: str, device: str, preload: str) -> None:
@@ -20,16 +21,19 @@ def main(inbound: str, outbound: str, device: str, preload: str) -> None:
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
     importlib.import_module(preload)  # while the coordinator is still busy with the same import
     theirs, ours = Arena.open(inbound), Arena.open(outbound)
-    workshop, setup = None, inbox.get()
+
+    def unpack(message: bytes) -> Any:
+        return transport.loads(message, theirs.read)[0]
+
+    bench = Bench(partial(unpack, inbox.get()), device)
     while True:
         freed, job = pickle.loads(inbox.get())
         for place in freed:
             ours.free(place)
         try:
-            workshop = workshop or Workshop(transport.loads(setup, theirs)[0], device)
-            answer = transport.dumps((workshop.run(transport.loads(job, theirs)[0]), None), ours.put)
+            answer = transport.dumps(bench.answer(partial(unpack, job)), ours.put)
         except Exception as error:
-            answer = transport.dumps((None, describe(error)), ours.put)
+            answer = transport.dumps(Answer(failure=describe(error)), ours.put)
         transport.send(answers, answer)
 
 

@@ -1,0 +1,76 @@
+"""Makes one run of the calls on all ranks of an MPI job. Rank 0 leads, and all return or raise as it does."""
+
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from covey.api.experiment import Experiment, prepare_experiment
+from covey.api.request import Request
+from covey.api.result import Result
+from covey.errors import CoveyError, RunError, describe
+from covey.simulation.engines.bench import keep_memory
+from covey.simulation.engines.mpi_post import Post, import_mpi
+from covey.simulation.engines.mpi_ranks import MpiEngine, Station, follow
+
+
+def on_all_ranks(lead: Callable[[MpiEngine], Result]) -> Result:
+    """Only rank 0 calls `lead`, so only its settings and files count."""
+    post = Post()
+    keep_memory()
+    if post.rank:
+        return _follow(post)
+    engine = MpiEngine(post)
+    try:
+        result = lead(engine)
+    except BaseException as error:
+        with _undisturbed():
+            ours = isinstance(error, CoveyError | KeyboardInterrupt)
+            engine.dismiss(error if ours else RunError(f"Rank 0 failed with {describe(error)}"))
+        raise
+    with _undisturbed():
+        engine.dismiss(result)
+    return result
+
+
+def prepare_on_ranks(request: Request, ranks: MpiEngine) -> Experiment:
+    experiment = prepare_experiment(request)
+    ranks.call(partial(_take_device, request.settings.device))
+    return experiment
+
+
+def _take_device(devices: tuple[str, ...], station: Station) -> None:
+    from covey.learners.torch.devices import device_for
+    from covey.learners.torch.survey import check_devices
+
+    station.device = device_for(station.local_rank, devices)
+    check_devices((station.device,))
+
+
+def _follow(post: Post) -> Result:
+    with _undisturbed():
+        try:
+            ending: Result | BaseException = follow(post)
+        except BaseException:  # rank 0 would wait for this one for ever
+            traceback.print_exc()
+            sys.stderr.flush()
+            import_mpi().COMM_WORLD.Abort(1)
+    if isinstance(ending, BaseException):
+        raise ending
+    return ending
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A launcher passes a signal to every rank. Rank 0 then checkpoints, and ends the others itself."""
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+    before = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

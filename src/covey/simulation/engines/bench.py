@@ -1,0 +1,42 @@
+"""What every kind of worker has in common: its environment, and how it answers a job."""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from covey.errors import describe
+from covey.simulation.workshop import Job, Setup, Workshop
+
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+# glibc otherwise returns each large gradient to the system, and every step faults its pages in again.
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 31)}
+
+
+def keep_memory() -> None:
+    """The same, for a process that someone else started."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, name in ((-3, "MALLOC_MMAP_THRESHOLD_"), (-1, "MALLOC_TRIM_THRESHOLD_")):
+            ctypes.CDLL(None).mallopt(option, min(int(KEEP_MEMORY[name]), 2**31 - 1))
+
+
+class Answer(NamedTuple):
+    result: Any = None
+    failure: str | None = None
+
+
+class Bench:
+    """The set-up and each job come as functions, so that a failure to unpack them is an answer too."""
+
+    def __init__(self, setup: Callable[[], Setup], device: str) -> None:
+        self._setup, self._device = setup, device
+        self._workshop: Workshop | None = None
+
+    def answer(self, job: Callable[[], Job]) -> Answer:
+        try:
+            self._workshop = self._workshop or Workshop(self._setup(), self._device)
+            return Answer(self._workshop.run(job()))
+        except (Exception, SystemExit) as error:
+            return Answer(failure=describe(error))
