@@ -1,5 +1,6 @@
 import io
 import json
+import pickle
 
 import numpy as np
 import pyarrow as pa
@@ -81,3 +82,19 @@ def test_bad_files(tmp_path):
     pq.write_table(pa.table({"age": [1], "label": [0]}), path)
     with pytest.raises(InputError, match="one column of encoded images"):
         load(str(path))
+
+
+def test_many_images_are_decoded_once_into_a_cache_that_can_be_mapped(tmp_path, monkeypatch):
+    monkeypatch.setenv("COVEY_CACHE", str(tmp_path / "cache"))
+    grey, colour = np.full((200, 200), 7, np.uint8), images(1, 200, 200, 3)[0]
+    path = write(tmp_path / "a.parquet", [grey] * 120 + [colour], label=[0] * 120 + [1])
+    first = load(path).train.x
+    (cached,) = tmp_path.glob("cache/**/*.npy")
+    written = cached.stat().st_mtime_ns
+    monkeypatch.setenv("COVEY_MAP_MB", "1")
+    second = load(path).train.x
+
+    assert np.array_equal(first, [[grey] * 3] * 120 + [colour.transpose(2, 0, 1)])
+    assert np.array_equal(second, first)
+    assert cached.stat().st_mtime_ns == written
+    assert len(pickle.dumps(second)) < 800

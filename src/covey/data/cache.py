@@ -1,7 +1,13 @@
-"""Where downloaded and unpacked files are kept."""
+"""Where downloaded, unpacked and decoded files are kept."""
 
+import hashlib
 import os
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO
+
+from covey.errors import InputError
 
 
 def cache_folder() -> Path:
@@ -10,3 +16,34 @@ def cache_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("covey", appauthor=False)
+
+
+def derived(source: Path, name: str, write: Callable[[IO[bytes]], object]) -> Path:
+    """The cached file that `write` makes from `source`. It is made again only when the source has changed."""
+    status, folder = source.stat(), cache_folder() / "arrays" / _short(f"{source.resolve()}:{name}")
+    path = folder / f"{_short(f'{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}')}.npy"
+    if path.exists():
+        return path
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for outdated in set(folder.glob("*.npy")) - {path}:
+            outdated.unlink(missing_ok=True)
+        # Under another name until it is whole, since other processes may be making the same file.
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            with Path(scratch, path.name).open("wb") as file:
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+            Path(scratch, path.name).replace(path)
+    except OSError as error:
+        if error.errno is None:
+            raise  # a decoder's complaint about the source
+        raise InputError(
+            f"Cannot unpack {source} into {folder}: {error.strerror}. "
+            "Make room there, or set COVEY_CACHE to another folder."
+        ) from error
+    return path
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]

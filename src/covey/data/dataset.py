@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from covey.core.examples import Array, Examples
+from covey.data.draws import Draws
 from covey.data.groups import Groups
 
 
@@ -16,6 +17,20 @@ class Shares:
 
     def __getitem__(self, client: int) -> Examples:
         return self.pool.subset(self.groups[client])
+
+
+@dataclass(frozen=True, eq=False)
+class DrawnShares:
+    """The same, where a client's rows are drawn when they are needed."""
+
+    pool: Examples
+    groups: Draws
+
+    def __getitem__(self, client: int) -> Examples:
+        return self.pool.subset(self.groups[client])
+
+
+AnyShares = Shares | DrawnShares
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,13 +46,23 @@ def _capped_draw(class_sizes: Array, clients: int, alpha: float, random: np.rand
     return counts
 
 
-def _divide(size: int, clients: int, alpha: float, random: np.random.Generator) -> Array:
+def shares(count: int, alpha: float, random: np.random.Generator) -> Array:
+    """One draw from Dir(alpha)."""
+    weights = _weights(count, alpha, random)
+    return np.asarray(weights / weights.sum())
+
+
+def _weights(count: int, alpha: float, random: np.random.Generator) -> Array:
     # Past these bounds the draws are indistinguishable, and the arithmetic would overflow.
     alpha = min(max(alpha, 1e-12), 1e12)
     # Gamma(a) is Gamma(a + 1) * U^(1/a). In logarithms, a tiny alpha cannot make every share zero.
-    logs = np.log(random.gamma(alpha + 1, size=clients)) - random.exponential(size=clients) / alpha
-    shares = np.exp(logs - logs.max())
-    edges = np.cumsum((shares * (_RESOLUTION / shares.sum())).astype(np.int64))
+    logs = np.log(random.gamma(alpha + 1, size=count)) - random.exponential(size=count) / alpha
+    return np.asarray(np.exp(logs - logs.max()))
+
+
+def _divide(size: int, clients: int, alpha: float, random: np.random.Generator) -> Array:
+    weights = _weights(clients, alpha, random)
+    edges = np.cumsum((weights * (_RESOLUTION / weights.sum())).astype(np.int64))
     # A random offset rounds without bias; plain floors would hand each remainder to the last client.
     cuts: Array = (edges * size + random.integers(edges[-1])) // edges[-1]
     return np.diff(cuts, prepend=0)

@@ -9,7 +9,8 @@ from covey.core.examples import Array, Examples
 from covey.core.seeds import stream
 from covey.data import natural, partitions
 from covey.data.arrays.concatenated import Concatenated
-from covey.data.dataset import Dataset, NaturalClients, Shares
+from covey.data.dataset import AnyShares, Dataset, DrawnShares, NaturalClients, Shares
+from covey.data.draws import Draws
 from covey.data.federated import FederatedData
 from covey.data.groups import Groups
 from covey.data.naming import listed
@@ -18,6 +19,7 @@ from covey.errors import InputError
 
 _DEFAULT_CLIENTS = 10
 _ROWS_PER_TEST_ROW = 5
+_MOST_CLIENTS = 100_000_000  # the server keeps about 100 bytes for each
 
 
 def federate(
@@ -49,16 +51,22 @@ def federate(
         test = dataset.train.subset(test_rows)
         notices.append(f"The data has no test set, so {len(test):,} examples (20%) were set aside as one.")
 
+    training: AnyShares
+    evaluation: AnyShares
     if given:
         groups = given.rows.where(trainable[given.rows.rows])
+        training, evaluation = _hold_out(Shares(dataset.train, groups), own_held_out, holdout, seed)
     else:
         rows = np.flatnonzero(trainable)
         labels = dataset.train.targets.reshape(len(trainable), -1)[rows, 0]
         count = clients or (len(dataset.natural.names) if dataset.natural else _DEFAULT_CLIENTS)
-        dealt = partitions.deal(chosen, labels, count, stream(seed, "partition"), speeds)
-        groups = Groups(rows[dealt.rows], dealt.offsets)
+        if chosen.kind == "pool":
+            training, evaluation = _drawn(dataset.train, _pool(chosen, rows, labels, count, seed), holdout)
+        else:
+            dealt = partitions.deal(chosen, labels, count, stream(seed, "partition"), speeds)
+            groups = Groups(rows[dealt.rows], dealt.offsets)
+            training, evaluation = _hold_out(Shares(dataset.train, groups), None, holdout, seed)
 
-    training, evaluation = _hold_out(Shares(dataset.train, groups), own_held_out, holdout, seed)
     if test is None and not len(evaluation.groups.rows):
         raise InputError(
             "There is nothing to evaluate on: the data has no test set, and no client has an example to "
@@ -142,10 +150,7 @@ def _draw_test_rows(dataset: Dataset, seed: int) -> Array:
 def _hold_out(shares: Shares, own: Shares | None, share: float, seed: int) -> tuple[Shares, Shares]:
     """Training and held-out data. A client that brought held-out data of its own gives up none."""
     pool, groups = shares.pool, shares.groups
-    counts = np.zeros(len(groups), np.int64)
-    if share:
-        nearest = np.rint(groups.sizes * share).astype(np.int64)
-        counts = np.minimum(np.maximum(nearest, 1), np.maximum(groups.sizes - 1, 0))
+    counts = _held_out_counts(groups.sizes, share)
     if own is not None:
         counts[own.groups.sizes > 0] = 0
     if not counts.any():
@@ -153,6 +158,39 @@ def _hold_out(shares: Shares, own: Shares | None, share: float, seed: int) -> tu
     drawn = groups.draw(counts, stream(seed, "holdout"))
     held_out = Shares(pool, groups.where(drawn))
     return Shares(pool, groups.where(~drawn)), held_out if own is None else _joined(own, held_out)
+
+
+def _held_out_counts(sizes: Array, share: float) -> Array:
+    """At least one, unless the share is 0, and never all."""
+    nearest = np.maximum(np.rint(sizes * share).astype(np.int64), int(share > 0))
+    return np.asarray(np.minimum(nearest, np.maximum(sizes - 1, 0)))
+
+
+def _pool(partition: Partition, rows: Array, labels: Array, clients: int, seed: int) -> Draws:
+    size, _, alpha = partition.argument.partition(":")
+    if int(size) > len(rows):
+        raise InputError(
+            f"{partition} gives each client more examples than the {len(rows):,} that there are to train on. "
+            "Lower the partition's number."
+        )
+    if clients > _MOST_CLIENTS:
+        raise InputError(f"--clients can be {_MOST_CLIENTS:,} at most, not {clients:,}. Lower it.")
+    return Draws.among(rows, labels, clients, int(size), float(alpha) if alpha else None, seed)
+
+
+def _drawn(pool: Examples, draws: Draws, share: float) -> tuple[AnyShares, AnyShares]:
+    """Held-out data comes from a part of the pool that is set aside, since clients share their examples."""
+    strata, size = draws.strata, int(_held_out_counts(np.array(draws.size), share))
+    if not size:
+        nothing = Groups.cut(strata.rows[:0], np.zeros(len(draws), np.int64))
+        return DrawnShares(pool, draws), Shares(pool, nothing)
+    if (strata.sizes < 2).any():
+        raise InputError("A class has only one example, so the pool cannot hold any of it out. Drop holdout.")
+    aside = strata.draw(_held_out_counts(strata.sizes, share), stream(draws.seed, "holdout"))
+    training = replace(draws, strata=strata.where(~aside), size=draws.size - size)
+    return DrawnShares(pool, training), DrawnShares(
+        pool, replace(draws, strata=strata.where(aside), size=size)
+    )
 
 
 def _joined(first: Shares, second: Shares) -> Shares:

@@ -10,7 +10,7 @@ import numpy as np
 
 from covey.core.examples import Array, ClientData, Examples, Inputs
 from covey.data.arrays.lazy import digest
-from covey.data.dataset import Shares
+from covey.data.dataset import AnyShares, Shares
 
 _VALUES_PER_CHUNK = 2**18
 
@@ -20,8 +20,8 @@ class FederatedData:
     """Every client's examples as rows of shared arrays, so that its size barely grows with the clients."""
 
     partition: str
-    training: Shares
-    evaluation: Shares
+    training: AnyShares
+    evaluation: AnyShares
     test: Examples | None
     classes: tuple[str, ...] | None
     names: Array | None = None
@@ -97,11 +97,11 @@ class FederatedData:
         """A SHA-256 that changes with any example, class name, client name or row's owner."""
         arrays: list[Inputs | None] = [self.names]
         for shares in (self.training, self.evaluation):
-            arrays += [shares.groups.rows, shares.groups.offsets]
+            arrays += shares.groups.definition
         for examples in (self.training.pool, self.evaluation.pool, self.test):
             arrays += [None] if examples is None else [examples.x, examples.y, examples.rows]
         if made := self.ready_made:
-            arrays += [made.pool.x, made.pool.y, made.groups.rows, made.groups.offsets]
+            arrays += [made.pool.x, made.pool.y, *made.groups.definition]
         # The pools are often the same arrays, which need hashing only once.
         distinct = {id(array): array for array in arrays if array is not None}
         digests = {key: digest(array) for key, array in distinct.items()}

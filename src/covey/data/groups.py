@@ -38,6 +38,11 @@ class Groups:
         return np.diff(self.offsets)
 
     @property
+    def definition(self) -> list[Array]:
+        """The arrays that decide every group."""
+        return [self.rows, self.offsets]
+
+    @property
     def owners(self) -> Array:
         """The group of each entry of `rows`."""
         return np.repeat(np.arange(len(self)), self.sizes)

@@ -8,9 +8,13 @@ from pathlib import Path
 from covey.data.formats import cifar, femnist, idx, npz, parquet
 from covey.data.naming import listed, natural_key
 from covey.data.raw import Part, RawData, Splits
+from covey.data.room import Room
 from covey.errors import InputError
 
-_FILE_READERS: Mapping[str, Callable[[Path, str | None], Part]] = {".npz": npz.read, ".parquet": parquet.read}
+_FILE_READERS: Mapping[str, Callable[[Path, str | None, Room], Part]] = {
+    ".npz": npz.read,
+    ".parquet": parquet.read,
+}
 # Each picks its own files out of those given, or returns None.
 _PUBLISHED_FORMATS = (idx.find, cifar.find, femnist.find)
 # Folders that an archive, or torchvision, puts around the files.
@@ -25,17 +29,17 @@ _LAYOUTS = (
 def read_path(path: Path, label: str | None) -> RawData:
     if not path.is_dir():
         return _read_file(path, label)
-    entries = visible_entries(path)
+    entries, room = visible_entries(path), Room()
     if _split_files(entries, "train"):
-        raw = RawData(str(path), _read_splits(entries, label))
+        raw = RawData(str(path), _read_splits(entries, label, room))
         unused = [
             folder.name for folder in _folders(entries) if _split_files(visible_entries(folder), "train")
         ]
         notice = f"{path} has a training file of its own, so the folders {listed(unused)} were not read."
         return replace(raw, notices=(notice,)) if unused else raw
     if folders := client_folders(path):
-        clients = {folder.name: read_client(folder, label) for folder in folders}
-        return RawData(str(path), _read_splits(entries, label), clients)
+        clients = {folder.name: read_client(folder, label, room) for folder in folders}
+        return RawData(str(path), _read_splits(entries, label, room), clients)
     if published := _read_published(entries, label):
         return published
     found = f"it holds {listed([entry.name for entry in entries])}" if entries else "it is empty"
@@ -59,9 +63,9 @@ def client_folders(path: Path) -> list[Path]:
     return list(contents)
 
 
-def read_client(folder: Path, label: str | None) -> Splits:
+def read_client(folder: Path, label: str | None, room: Room) -> Splits:
     """The folder's own files, and nothing from the folders inside it."""
-    return _read_splits(visible_entries(folder), label)
+    return _read_splits(visible_entries(folder), label, room)
 
 
 def read_test_only(path: Path, label: str | None) -> RawData | None:
@@ -69,7 +73,7 @@ def read_test_only(path: Path, label: str | None) -> RawData | None:
     entries = visible_entries(path) if path.is_dir() else []
     if _split_files(entries, "train") or not _split_files(entries, "test"):
         return None
-    test = _read_split(entries, "test", label)
+    test = _read_split(entries, "test", label, Room())
     return RawData(str(path), Splits(test, test))
 
 
@@ -87,7 +91,7 @@ def _folders(entries: Sequence[Path]) -> list[Path]:
 
 def _read_file(path: Path, label: str | None) -> RawData:
     if reader := _FILE_READERS.get(path.suffix.lower()):
-        return RawData(str(path), Splits([reader(path, label)]))
+        return RawData(str(path), Splits([reader(path, label, Room())]))
     is_archive = ".tar" in path.suffixes
     if is_archive and (published := _read_published([path], label)):
         return published
@@ -114,11 +118,11 @@ def _split_files(entries: Sequence[Path], split: str) -> list[Path]:
     ]
 
 
-def _read_splits(entries: Sequence[Path], label: str | None) -> Splits:
-    return Splits(_read_split(entries, "train", label), _read_split(entries, "test", label))
+def _read_splits(entries: Sequence[Path], label: str | None, room: Room) -> Splits:
+    return Splits(_read_split(entries, "train", label, room), _read_split(entries, "test", label, room))
 
 
-def _read_split(entries: Sequence[Path], split: str, label: str | None) -> list[Part]:
+def _read_split(entries: Sequence[Path], split: str, label: str | None, room: Room) -> list[Part]:
     files = _split_files(entries, split)
     if not files:
         for entry in entries:
@@ -132,4 +136,4 @@ def _read_split(entries: Sequence[Path], split: str, label: str | None) -> list[
             f"{files[0].parent} should hold {expected} {split} file{'s' * (expected > 1)}, but has "
             f"{listed([file.name for file in files])}. Keep exactly one complete copy."
         )
-    return [_FILE_READERS[file.suffix.lower()](file, label) for file in files]
+    return [_FILE_READERS[file.suffix.lower()](file, label, room) for file in files]

@@ -19,11 +19,19 @@ PARTITIONS: Mapping[str, str] = {
     "dirichlet-equal:ALPHA": "Capped Dirichlet, joined end to end and cut again into equal sizes.",
     "labels:K": "Each client holds K classes, shared equally among their holders.",
     "shards:K": "Sorted by label and cut into equal shards; each client gets K at random.",
+    "pool:K[:ALPHA]": "K examples each from a shared pool; with ALPHA, classes by Dir(ALPHA).",
     "column:NAME": "One client for each value of a column.",
     "speed-tied:GROUPS": "Clients of like speed draw overlapping halves of the same two shards.",
 }
 _FORMS = {form.partition(":")[0]: form for form in PARTITIONS}
-_EXAMPLES = {"ALPHA": "0.5", "K": "2", "GROUPS": "8", "NAME": "site"}
+_EXAMPLES = {"K[:ALPHA]": "50 or pool:50:0.5", "ALPHA": "0.5", "K": "2", "GROUPS": "8", "NAME": "site"}
+_WANTED = {
+    "ALPHA": "ALPHA must be a number above 0",
+    "K": "K must be a whole number of 1 or more",
+    "GROUPS": "GROUPS must be a whole number of 1 or more",
+    "NAME": "NAME must be a column's name",
+    "K[:ALPHA]": "K must be a whole number of 1 or more, and any ALPHA a number above 0",
+}
 
 Speeds = Callable[[int], Array]
 
@@ -38,7 +46,8 @@ class Partition:
 
     @property
     def needs_classes(self) -> bool:
-        return self.kind == "labels" or self.kind.startswith("dirichlet")
+        skewed_pool = self.kind == "pool" and ":" in self.argument
+        return self.kind == "labels" or self.kind.startswith("dirichlet") or skewed_pool
 
 
 def parse(spec: str) -> Partition:
@@ -54,17 +63,16 @@ def parse(spec: str) -> Partition:
     try:
         return Partition(kind, _normalised(argument, placeholder))
     except ValueError:
-        wanted = {"ALPHA": "a number above 0", "NAME": "a column's name"}.get(
-            placeholder, "a whole number of 1 or more"
-        )
         limit = " For one class per client, use labels:1." if placeholder == "ALPHA" else ""
         raise InputError(
-            f"In the partition {spec!r}, {placeholder} must be {wanted}, "
+            f"In the partition {spec!r}, {_WANTED[placeholder]}, "
             f"as in {kind}:{_EXAMPLES[placeholder]}.{limit}"
         ) from None
 
 
 def _normalised(argument: str, placeholder: str) -> str:
+    if placeholder == "K[:ALPHA]":
+        return ":".join(map(_normalised, argument.split(":", 1), ("K", "ALPHA")))
     if placeholder == "NAME" and argument:
         return argument
     number = float(argument) if placeholder == "ALPHA" else int(argument)
@@ -80,7 +88,7 @@ def deal(
     if clients > len(labels):
         raise InputError(
             f"There are more clients ({clients:,}) than training examples ({len(labels):,}). "
-            "Lower --clients, or use more data."
+            "Lower --clients, use more data, or let clients share examples with --partition pool:K."
         )
     shuffled = random.permutation(len(labels))
     if partition.kind == "iid":

@@ -2,33 +2,43 @@
 
 import io
 import json
+import math
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from covey.core.examples import Array
+from covey.core.examples import Array, Inputs
+from covey.data.cache import derived
+from covey.data.formats import npy
 from covey.data.naming import listed
 from covey.data.progress import progress
 from covey.data.raw import Part, reading
+from covey.data.room import Room
 from covey.errors import InputError, unknown
 
 _USUAL_LABELS = ("label", "labels", "fine_label", "y")
 # Pillow hands some other formats to outside programs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _GREY_MODES = ("1", "L", "LA")
-_IMAGES_PER_STEP = 1000
+_IMAGES_PER_STEP = 100
+_BUFFER_BYTES = 1 << 20
+_BYTES_WORTH_CACHING = 4e6
 _IMAGES_WORTH_A_BAR = 5000
 
 
-def read(path: Path, label: str | None) -> Part:
+def read(path: Path, label: str | None, room: Room) -> Part:
     import pyarrow.parquet
 
     with reading(path, "Parquet"), path.open("rb") as file:
-        table = pyarrow.parquet.ParquetFile(file).read()
-        images = _image_column(path, table.schema)
-        class_names = _class_names(table.schema)
+        stored = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        schema = stored.schema_arrow
+        images, class_names = _image_column(path, schema), _class_names(schema)
+        table = stored.read(
+            [field.name for field in schema if field.name != images and not field.type.num_fields]
+        )
         columns = {
             name: values for name in table.column_names if (values := _scalars(table[name])) is not None
         }
@@ -37,7 +47,9 @@ def read(path: Path, label: str | None) -> Part:
             row = table[target].is_null().to_pylist().index(True)
             raise InputError(f"{path} has no {target!r} in row {row}. Fill in or remove such rows.")
         labels = columns.pop(target)
-        return Part(str(path), _decode(path, table[images]), labels, class_names.get(target), columns)
+        return Part(
+            str(path), _Images(path, stored, images).inputs(room), labels, class_names.get(target), columns
+        )
 
 
 def _image_column(path: Path, schema: Any) -> str:
@@ -95,27 +107,52 @@ def _scalars(column: Any) -> Array | None:
     return None
 
 
-def _decode(path: Path, column: Any) -> Array:
-    """(count, channels, height, width), with three channels if any image has colour."""
-    count = len(column)
-    images = np.empty((0, 1, 0, 0), np.uint8)
-    with progress(f"Decoding {path}") if count >= _IMAGES_WORTH_A_BAR else nullcontext() as report:
-        for start in range(0, count, _IMAGES_PER_STEP):
-            for row, cell in enumerate(column.slice(start, _IMAGES_PER_STEP).to_pylist(), start):
-                pixels = _pixels(cell["bytes"] if isinstance(cell, dict) else cell, f"row {row} of {path}")
-                if row == 0:
-                    images = np.empty((count, *pixels.shape), np.uint8)
-                if pixels.shape[1:] != images.shape[2:]:
+class _Images:
+    """A column of encoded images, of which only a few are in memory at a time."""
+
+    def __init__(self, path: Path, stored: Any, column: str) -> None:
+        self._path, self._stored, self._column, self._count = path, stored, column, stored.metadata.num_rows
+
+    def inputs(self, room: Room) -> Inputs:
+        """(count, channels, height, width), with three channels if any image has colour."""
+        if not self._count:
+            return np.empty((0, 1, 0, 0), np.uint8)
+        first = next(self._decoded())
+        if self._count * first.size < _BYTES_WORTH_CACHING and room.claim(self._count * first.size):
+            self._write(buffer := io.BytesIO(), first.shape)
+            buffer.seek(0)
+            return np.lib.format.read_array(buffer)
+        cached = derived(self._path, self._column, lambda file: self._write(file, first.shape))
+        mapped = npy.mapped(cached)
+        return np.load(cached) if room.claim(math.prod(mapped.shape)) else mapped
+
+    def _write(self, file: IO[bytes], shape: tuple[int, ...]) -> None:
+        npy.write_header(file, (self._count, *shape), np.dtype(np.uint8))
+        with (
+            progress(f"Decoding {self._path}")
+            if self._count >= _IMAGES_WORTH_A_BAR
+            else nullcontext() as report
+        ):
+            for row, pixels in enumerate(self._decoded()):
+                if pixels.shape[1:] != shape[1:]:
                     raise InputError(
-                        f"The image in row {row} of {path} has height and width {pixels.shape[1:]}, but the "
-                        f"first has {images.shape[2:]}. Resize them all to one size."
+                        f"The image in row {row} of {self._path} has height and width {pixels.shape[1:]}, "
+                        f"but the first has {shape[1:]}. Resize them all to one size."
                     )
-                if len(pixels) > images.shape[1]:
-                    images = images.repeat(len(pixels), axis=1)
-                images[row] = pixels
-            if report:
-                report(start + _IMAGES_PER_STEP, count)
-    return images
+                if len(pixels) > shape[0]:
+                    break
+                file.write(pixels.tobytes() * (shape[0] // len(pixels)))
+                if report and not row % _IMAGES_PER_STEP:
+                    report(row, self._count)
+            else:
+                return
+        file.seek(0)  # the first image with colour: those before it need three channels too
+        self._write(file, pixels.shape)
+
+    def _decoded(self) -> Iterator[Array]:
+        batches = self._stored.iter_batches(_IMAGES_PER_STEP, columns=[self._column], use_threads=False)
+        for row, cell in enumerate(cell for batch in batches for cell in batch.column(0).to_pylist()):
+            yield _pixels(cell["bytes"] if isinstance(cell, dict) else cell, f"row {row} of {self._path}")
 
 
 def _pixels(encoded: bytes | None, place: str) -> Array:
