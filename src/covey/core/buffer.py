@@ -1,5 +1,6 @@
 """The accepted replies since the last step."""
 
+import heapq
 from typing import Any
 
 from covey.core.events import Ticket
@@ -25,11 +26,16 @@ class Buffer:
         self.timings: list[Timing] = []
         self.tally = Tally()
         self.held: dict[int, Tally | tuple[Ticket, Reply]] = {}
+        self._waiting: list[int] = []  # the keys of `held`, as a heap
+
+    def hold(self, task: int, held: Tally | tuple[Ticket, Reply]) -> None:
+        self.held[task] = held
+        heapq.heappush(self._waiting, task)
 
     def release(self, before: float) -> None:
         """Folds what is held for tasks numbered below `before`."""
-        for task in sorted(task for task in self.held if task < before):
-            self._fold(self.held.pop(task))
+        while self._waiting and self._waiting[0] < before:
+            self._fold(self.held.pop(heapq.heappop(self._waiting)))
 
     def _fold(self, held: Tally | tuple[Ticket, Reply]) -> None:
         if isinstance(held, Tally):
@@ -65,3 +71,4 @@ class Buffer:
             else (Ticket(**held["ticket"]), Reply(**held["reply"]))
             for held in saved["held"]
         }
+        self._waiting = sorted(self.held)

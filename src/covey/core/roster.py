@@ -1,12 +1,15 @@
 """The registered clients, as arrays, so that a million of them cost little."""
 
-from collections.abc import Callable
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from covey.core.examples import Array
 from covey.core.messages import NO_TASK
+from covey.core.ranking import Ranking
 from covey.errors import require
 
 # With their values for a client that is new.
@@ -51,6 +54,8 @@ class Roster:
         self.seconds = np.full((len(self.examples), len(Timing._fields)), np.nan, np.float32)
         self.most_active = len(self.active)
         self._issued, self._changed = 0, False
+        self.reached: Counter[int] = Counter()  # by n, how many clients have counted in n steps or more
+        self._ranking: Ranking | None = None  # kept only while something asks for `slowness`
 
     def enrol(self, client: int, examples: int, memory: float, forgetful: bool) -> None:
         for name, blank in (_COLUMNS | _ENROLMENT).items():
@@ -69,19 +74,35 @@ class Roster:
 
     def note(self, client: int, timing: Timing) -> None:
         """`timing` is as for the full model, so that clients with different slices compare."""
-        old = np.array(self.timing(client) or timing)
-        self.seconds[client] = old + _NEWEST_WEIGHT * (np.array(timing) - old)
+        old, ranking = self.timing(client), self._ranking
+        if ranking is not None and old:
+            ranking.remove(client, self._total(client))
+        self.seconds[client] = [
+            a + _NEWEST_WEIGHT * (b - a) for a, b in zip(old or timing, timing, strict=True)
+        ]
+        if ranking is not None and self.timing(client):
+            ranking.add(client, self._total(client))
+            self._ranking = None if ranking.worn else ranking
+
+    def count(self, clients: Iterable[int]) -> None:
+        """For a step that used these clients' replies."""
+        distinct = list(set(clients))
+        self.counted[distinct] += 1
+        self.reached.update(self.counted[distinct].tolist())
 
     def timing(self, client: int) -> Timing | None:
-        return None if np.isnan(self.seconds[client, 0]) else Timing(*self.seconds[client].tolist())
+        seconds = self.seconds[client].tolist()
+        return None if math.isnan(seconds[0]) else Timing(*seconds)
 
     def slowness(self, client: int) -> float:
         """The middle of the client's place among the timed ones, from 0 to 1. Ties go by number."""
-        totals = self.seconds.sum(1)
-        ahead = np.count_nonzero(totals < totals[client]) + np.count_nonzero(
-            totals[:client] == totals[client]
-        )
-        return float((ahead + 0.5) / np.count_nonzero(~np.isnan(totals)))
+        if self._ranking is None:
+            timed = np.flatnonzero(~np.isnan(self.seconds[:, 0]))
+            self._ranking = Ranking(timed, self.seconds[timed].sum(1))
+        return (self._ranking.ahead(client, self._total(client)) + 0.5) / len(self._ranking)
+
+    def _total(self, client: int) -> float:
+        return float(self.seconds[client].sum())
 
     def draw(self, count: int, free: Callable[[int], bool], rng: np.random.Generator) -> list[int]:
         """Up to `count` free clients, uniformly without replacement, largest first.
@@ -110,12 +131,21 @@ class Roster:
         return sorted(clients, key=lambda client: (-self.examples[client], client))
 
     def snapshot(self) -> dict[str, Any]:
-        names = (*_COLUMNS, "most_active", *(_ENROLMENT if self._changed else ()))
-        return {name: getattr(self, name) for name in names} | {"issued": self._issued}
+        """Clients that never had a task are left out."""
+        used = np.flatnonzero((self.turns > 0) | (self.last_accepted != NO_TASK))
+        columns = {name: getattr(self, name)[used] for name in _COLUMNS}
+        enrolment = {name: getattr(self, name) for name in _ENROLMENT if self._changed}
+        return columns | enrolment | {"used": used, "most_active": self.most_active, "issued": self._issued}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self._issued = saved["issued"]
+        self._issued, self._ranking = saved["issued"], None
         self.most_active, self._changed = saved["most_active"], "examples" in saved
-        for name in (*_COLUMNS, *(_ENROLMENT if self._changed else ())):
+        for name in _ENROLMENT if self._changed else ():
             setattr(self, name, np.array(saved[name]))
+        for name, blank in _COLUMNS.items():
+            column = np.full((len(self.examples), *saved[name].shape[1:]), blank, saved[name].dtype)
+            column[saved.get("used", slice(None))] = saved[name]
+            setattr(self, name, column)
         self.active = np.flatnonzero(self.examples)
+        at_least = np.bincount(self.counted)[::-1].cumsum()[::-1].tolist()
+        self.reached = Counter(dict(enumerate(at_least[1:], 1)))

@@ -18,6 +18,7 @@ Invariants:
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from covey.core import population, seeds
@@ -57,6 +58,7 @@ from covey.core.schema import Role, Schema, Tensors
 from covey.core.slots.merge import Models
 from covey.core.slots.view import VERSION, Occasion
 from covey.core.step import Global, first_version, next_version
+from covey.core.tickets import Tickets
 from covey.core.workload import Workload
 from covey.errors import require
 
@@ -87,7 +89,7 @@ class Server:
 
         self.state = first_version(plan, schema, weights, seed, aids or Aids())
         self.version = self.rounds = self.accepted = self.draws = 0
-        self.tickets: dict[int, Ticket] = {}  # in the order of their numbers
+        self.tickets = Tickets()
         self.buffer = Buffer(self.intake)
         self._published: dict[int, Published] = {}
         self._patience = Patience()
@@ -107,7 +109,7 @@ class Server:
     @property
     def exposure(self) -> int:
         """The most steps that count against any one client's privacy."""
-        return self.version if self.plan.schedule.independent else int(self.roster.counted.max())
+        return self.version if self.plan.schedule.independent else len(self.roster.reached)
 
     @property
     def exhausted(self) -> bool:
@@ -117,7 +119,7 @@ class Server:
             return False
         if schedule.independent:
             return self.version >= privacy.limit
-        spent = int((self.roster.counted >= privacy.limit).sum())  # a client that has only left may return
+        spent = self.roster.reached[privacy.limit]  # a client that has only left may return
         return self.roster.most_active - spent < schedule.step_replies
 
     @property
@@ -138,8 +140,10 @@ class Server:
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if isinstance(event, Enrolled):
-            out = [task for task, ticket in self.tickets.items() if ticket.client == event.client]
-            actions = self.handle(Dropped(out[0], Status.LOST, "its enrolment changed"), now) if out else []
+            out = self.tickets.task_of.get(event.client)
+            actions = (
+                [] if out is None else self.handle(Dropped(out, Status.LOST, "its enrolment changed"), now)
+            )
             self.intake, self.state = population.enrol(event, self.roster, self.state, self.buffer)
             return [*actions, Wake(now)]
         if self.prelude.active:
@@ -154,7 +158,7 @@ class Server:
             case Dropped(task) if task in self.tickets:
                 return self._advance(self._drop(event), now)
             case Summed(tasks, tally) if tasks and all(task in self.tickets for task in tasks):
-                self.buffer.held[min(tasks)] = tally
+                self.buffer.hold(min(tasks), tally)
                 return self._advance([self._accept(self.tickets[task], tasks[task]) for task in tasks], now)
         return []
 
@@ -188,10 +192,14 @@ class Server:
 
     def _free(self, reachable: Callable[[int], bool]) -> Callable[[int], bool]:
         privacy, counted = self.plan.privacy, self.roster.counted
-        once = self.buffer.clients if privacy or self.plan.merge.fewest > 1 else ()
-        busy = {ticket.client for ticket in self.tickets.values()}.union(once)
+        busy, once = (
+            self.tickets.task_of,
+            set(self.buffer.clients if privacy or self.plan.merge.fewest > 1 else ()),
+        )
         limit = privacy.limit if privacy and privacy.limit else math.inf
-        return lambda client: client not in busy and counted[client] < limit and reachable(client)
+        return lambda client: (
+            client not in busy and client not in once and counted[client] < limit and reachable(client)
+        )
 
     def _draw(self, openings: int, free: Callable[[int], bool]) -> list[int]:
         if self.plan.schedule.independent:
@@ -240,7 +248,7 @@ class Server:
         if isinstance(update, Dropped):
             return self._drop(update)
         if self.plan.schedule.synchronous and ticket.task != next(iter(self.tickets)):
-            self.buffer.held[ticket.task] = (ticket, reply)
+            self.buffer.hold(ticket.task, (ticket, reply))
         else:
             models = Models(self._published[ticket.version].model, self.state.model)
             self.intake.fold(self.buffer.tally, update, models if update.staleness else None)
@@ -274,7 +282,7 @@ class Server:
         deadline = self.plan.schedule.deadline
         if deadline is None:
             return []
-        late = [ticket.task for ticket in self.tickets.values() if ticket.issued + deadline <= now]
+        late = [t.task for t in takewhile(lambda t: t.issued + deadline <= now, self.tickets.values())]
         reason = f"the deadline of {deadline:g} s passed"
         return [action for task in late for action in self._drop(Dropped(task, Status.LATE, reason))]
 
@@ -314,8 +322,8 @@ class Server:
             self.intake, self.state = population.start_era(self.state, self.buffer)  # its replies are lost
             return [Halt(f"Training diverged: {problem}. {lower_the_rate(self.plan.local.lr)}")]
         self.version += 1
-        self.roster.counted[buffer.clients] += 1
-        in_use = {ticket.version for ticket in self.tickets.values()}
+        self.roster.count(buffer.clients)
+        in_use = self.tickets.versions
         self._published = {version: kept for version, kept in self._published.items() if version in in_use}
         return [
             *actions,
@@ -343,7 +351,7 @@ class Server:
         self.intake = self.buffer.intake = Intake(self.plan, self.schema, *saved["population"])
         self.state = Global(**saved["state"])
         self._published = {int(version): Published(**kept) for version, kept in saved["published"].items()}
-        self.tickets = {ticket["task"]: Ticket(**ticket) for ticket in saved["tickets"]}
+        self.tickets = Tickets(Ticket(**ticket) for ticket in saved["tickets"])
         self.buffer.restore(saved["buffer"])
         self.roster.restore(saved["roster"])
         self._patience = Patience(**saved["patience"])

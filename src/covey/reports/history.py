@@ -74,7 +74,7 @@ class History:
         self.curves: defaultdict[str, Curve] = defaultdict(Curve)
         self.statuses: Counter[str] = Counter()
         self.staleness: Counter[int] = Counter()
-        self.merges: Counter[int] = Counter()  # by client
+        self.merges: Counter[int] = Counter()  # by client, for those in `sites`
         self.reasons: defaultdict[str, Tally] = defaultdict(lambda: Tally(MAX_DISTINCT_TEXTS))
         self.phase_seconds = dict.fromkeys(PHASES, 0.0)
         self.earliest_tasks: Highest[Task] = Highest(MAX_KEPT_TASKS)
@@ -161,7 +161,8 @@ class History:
         self.statuses[task.status] += 1
         if task.status == "accepted" and event.get("staleness") is not None:
             self.staleness[event["staleness"]] += 1
-            self.merges[task.client] += 1
+            if task.name in self.sites:
+                self.merges[task.client] += 1
         if task.reason:
             self.reasons[task.status].add(task.reason, task.end)
         for phase, seconds in zip(PHASES, task.phases, strict=True):

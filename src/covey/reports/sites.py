@@ -7,7 +7,7 @@ from covey.reports.bounded import Thinned
 from covey.reports.records import PHASES, SCORES, Event, Task, amount
 from covey.reports.rounds import Delay
 
-MAX_SITES = 50_000
+MAX_SITES = 10_000  # as many as the log's opening record lists
 CAUSES = ("compute", "network", "silence")
 
 _FEWEST_KEPT, _MOST_KEPT = 2, 300

@@ -6,7 +6,7 @@ Every answer is a pure function of the seed and a position, so a resumed run nee
 import hashlib
 import math
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 from statistics import NormalDist
 
 import numpy as np
@@ -98,10 +98,10 @@ class Fleet:
 
     def speeds(self, clients: int) -> NDArray[np.float64]:
         """The GFLOP/s of each of the first `clients` clients."""
-        return np.resize([float(device.gflops) for device in self.devices], clients)
+        return _repeated([device.gflops for device in self.devices], clients)
 
     def memory_bytes(self, clients: int) -> NDArray[np.float64]:
-        return np.resize([device.memory * 1e6 for device in self.devices], clients)
+        return _repeated([device.memory * 1e6 for device in self.devices], clients)
 
     def online(self, seed: int, client: int, time: float) -> bool:
         availability = self.device(client).availability
@@ -140,7 +140,7 @@ class Fleet:
     def fingerprint(self) -> str:
         """A digest that changes with any device, and not with how a file spelled it."""
         # Adding 0.0 makes 1 and 1.0, and 0.0 and -0.0, print alike.
-        values = [[float(value) + 0.0 for value in astuple(device)] for device in self.devices]
+        values = [[float(getattr(device, name)) + 0.0 for name in _RANGES] for device in self.devices]
         return hashlib.sha256(repr((values, self.owners)).encode()).hexdigest()[:16]
 
     def _ordered(self, names: list[str]) -> "Fleet":
@@ -155,6 +155,10 @@ class Fleet:
                 "or remove that column to give out the rows in order."
             )
         return Fleet(tuple(device_of[name] for name in names))
+
+
+def _repeated(values: list[float], count: int) -> NDArray[np.float64]:
+    return np.array(values, np.float64)[np.arange(count) % len(values)]
 
 
 def _slot(time: float) -> int:

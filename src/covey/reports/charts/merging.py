@@ -33,7 +33,7 @@ def merge_shares(history: History) -> Chart | None:
     names = history.start.get("names") or []
     clients = sorted(merges.keys() | range(len(names)), key=lambda client: (-merges[client], client))
     shown = clients if len(clients) <= MAX_BARS else clients[: MAX_BARS // 2] + clients[-MAX_BARS // 2 :]
-    total = merges.total()
+    total = history.staleness.total()
     bars = {
         "type": "bar",
         "x": categories(names[client] if client < len(names) else client for client in shown),
