@@ -15,16 +15,22 @@ _MEASURED_EXAMPLES = 256
 
 
 def batch_sizes(examples: int, local: Local, needs_pairs: bool) -> list[int]:
-    """The size of each step's batch. Steps cycle through epochs, and each epoch keeps its short batch."""
-    full, rest = divmod(examples, local.batch_size)
-    epoch = [local.batch_size] * full
+    """The size of each step's batch. Steps cycle through epochs."""
+    epoch = epoch_sizes(examples, local.batch_size, needs_pairs)
+    if local.steps is None:
+        return epoch * local.epochs
+    return list(itertools.islice(itertools.cycle(epoch), local.steps))
+
+
+def epoch_sizes(examples: int, batch_size: int, needs_pairs: bool) -> list[int]:
+    """An epoch keeps its short batch."""
+    full, rest = divmod(examples, batch_size)
+    epoch = [batch_size] * full
     if rest == 1 and needs_pairs and epoch:
         epoch[-1] += 1
     elif rest:
         epoch.append(rest)
-    if local.steps is None:
-        return epoch * local.epochs
-    return list(itertools.islice(itertools.cycle(epoch), local.steps))
+    return epoch
 
 
 def training_batches(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from covey.core import downloads, messages, seeds
-from covey.core.batches import batch_sizes, plain_batches, training_batches
+from covey.core.batches import batch_sizes, epoch_sizes, plain_batches, training_batches
 from covey.core.examples import ClientData, Examples
 from covey.core.expansion import trainer_for
 from covey.core.learner import (
@@ -153,7 +153,7 @@ class _Training:
         own = self._own_tensors()
         # From the real examples alone, so that a stage that adds some never adds work.
         sizes = batch_sizes(len(data.train), local, schema.needs_pairs)
-        epoch = batch_sizes(len(data.train), replace(local, epochs=1, steps=None), schema.needs_pairs)
+        epoch = epoch_sizes(len(data.train), local.batch_size, schema.needs_pairs)
         examples = self._examples(data.train)
         adjustments = Adjustments(anchor=start)
         briefings = [self._briefing(rule.name) for rule in plan.rules]
@@ -169,6 +169,7 @@ class _Training:
             optimizer_state=kept_optimizer(self._state, self._projection),
             return_state=local.keep_optimizer,
             sizes=sizes,
+            changes_suffice=() if local.test_locally or local.validate_locally != "off" else start.keys(),
         )
         trainer = trainer_for(learner, self._projection)
         passes, start_gradient = TRAINING_OPERATIONS * sum(sizes), {}
@@ -194,7 +195,9 @@ class _Training:
             self._edits[messages.LOCAL] = whole(self._trained_own(own, trained.weights))
         importance = {name: squares for name, squares in trained.importance.items() if name not in own}
         change = {
-            name: np.asarray(np.subtract(trained.weights[name], old, dtype=old.dtype, order="C"))
+            name: trained.changes[name]
+            if name in trained.changes
+            else np.asarray(np.subtract(trained.weights[name], old, dtype=old.dtype, order="C"))
             for name, old in start.items()
         }
         fields = self._encode(

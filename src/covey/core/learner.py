@@ -1,7 +1,7 @@
 """What the core asks of a tensor library. Changes to training are data, so each library needs one loop."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
@@ -65,6 +65,7 @@ class Lesson:
     optimizer_state: OptimizerState = field(default_factory=dict)
     return_state: bool = False
     sizes: Sequence[int] = ()  # of the batches. Without them, the lesson is never stacked.
+    changes_suffice: Collection[str] = ()  # tensors whose trained values are needed for nothing else
 
     def mapped(self, change: Change) -> "Lesson":
         """With every array that is shaped like a weight put through `change`."""
@@ -91,6 +92,7 @@ class Trained:
     optimizer_state: OptimizerState = field(default_factory=dict)
     gradient_sums: Tensors = field(default_factory=dict)
     importance: Tensors = field(default_factory=dict)  # in the full model's coordinates
+    changes: Tensors = field(default_factory=dict)  # in place of some `weights`, and the caller's to keep
 
     def mapped(self, change: Change) -> "Trained":
         state = {slot: _mapped(change, tensors) for slot, tensors in self.optimizer_state.items()}

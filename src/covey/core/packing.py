@@ -50,6 +50,8 @@ def require_finite(field: str, tensors: Tensors) -> Tensors:
 def require_bounded(field: str, tensors: Tensors) -> Tensors:
     """Small enough that no weighted sum or square of a step's replies can overflow."""
     for name, values in tensors.items():
+        if np.vdot(values, values) < _LARGEST**2:  # one quick pass settles nearly every case
+            continue
         if not (values.min(initial=0) > -_LARGEST and values.max(initial=0) < _LARGEST):
             require_finite(field, {name: values})
             raise NotFinite(f"{field} of {name} holds values beyond {_LARGEST:g}")

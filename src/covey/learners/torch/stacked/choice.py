@@ -14,7 +14,7 @@ from covey.learners.torch.stacked import operators
 from covey.learners.torch.stacked.program import Unstackable
 from covey.learners.torch.stacked.stack import deferrable, factorable
 
-WIDEST = 16
+WIDEST = 32
 _CACHED_VALUES = 3_000_000  # of weights and activations, which the last cache should hold
 _FEW_MULTIPLY_ADDS = 30e6  # in a batch's plain convolutions. With more, one client fills a core.
 
@@ -38,6 +38,7 @@ def with_stack(
     deferred = {name for name in factorable(program, lesson) if deferrable(program, lesson, name, sum(sizes))}
     activations = sum(math.prod(program.shapes[slot]) for call in program.calls for slot in call.outputs)
     values = sum(v.size for name, v in own.items() if name not in deferred) + sizes[0] * activations
+    values += sum(sum(sizes) * sum(own[name].shape) for name in deferred)
     convolving = sum(
         schema[weight.name].multiply_adds
         for call in program.calls

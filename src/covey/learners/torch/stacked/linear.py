@@ -32,12 +32,9 @@ class Factored:
             self._weight[: len(x)].baddbmm_(dy.mT, x, alpha=-self._lr)
         self._factors.clear()
 
-    def trained(self, client: int) -> Tensor:
-        return self._weight[client]
-
 
 class Deferred(Factored):
-    """For a short task on a large layer: W = W₀ − lr·GᵀX, where G and X gain rows with every step.
+    """For a short task on a large layer: W = W₀ + GᵀX, where each step adds rows to G and X.
 
     The clients share W₀, which is only read, and each one's weights are formed once, at the end.
     """
@@ -49,8 +46,8 @@ class Deferred(Factored):
 
     @staticmethod
     def pays(shape: tuple[int, ...], rows: int) -> bool:
-        """Whether the corrections cost at most a sixth of the layer's own products."""
-        return 4 * rows * sum(shape) <= shape[0] * shape[1]
+        """Whether the corrections cost at most about a third of the layer's own products."""
+        return 3 * rows * sum(shape) <= 2 * shape[0] * shape[1]
 
     def forward(self, x: Tensor) -> Tensor:
         return self._corrected(x, self._weight.T, self._inputs, self._slopes)
@@ -61,17 +58,16 @@ class Deferred(Factored):
     def descend(self) -> None:
         for x, dy in self._factors:
             place = slice(len(x)), slice(self._rows, self._rows + x.shape[1])
-            self._inputs[place], self._slopes[place] = x, dy
+            self._inputs[place], self._slopes[place] = x, dy * -self._lr
             self._rows += x.shape[1]
         self._factors.clear()
 
-    def trained(self, client: int) -> Tensor:
-        slopes, inputs = self._slopes[client, : self._rows], self._inputs[client, : self._rows]
-        return torch.addmm(self._weight, slopes.T, inputs, alpha=-self._lr)
+    def change(self, client: int) -> Tensor:
+        return self._slopes[client, : self._rows].T @ self._inputs[client, : self._rows]
 
     def _corrected(self, rows: Tensor, matrix: Tensor, near: Tensor, far: Tensor) -> Tensor:
         result, past = rows.contiguous() @ matrix, (slice(len(rows)), slice(self._rows))
-        return result.baddbmm_(rows @ near[past].mT, far[past], alpha=-self._lr) if self._rows else result
+        return result.baddbmm_(rows @ near[past].mT, far[past]) if self._rows else result
 
 
 class _Product(torch.autograd.Function):

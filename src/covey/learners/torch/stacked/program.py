@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -29,7 +30,16 @@ class Call:
     stacked: bool = False  # whether the function takes the pass first
 
     def uses(self, kind: type) -> list[Any]:
-        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, kind)]
+        return [leaf for leaf in self._leaves if isinstance(leaf, kind)]
+
+    @cached_property
+    def nested(self) -> bool:
+        """Whether an activation comes in a list or by keyword."""
+        return len(self.uses(Slot)) > sum(isinstance(arg, Slot) for arg in self.args)
+
+    @cached_property
+    def _leaves(self) -> list[Any]:
+        return leaves((self.args, self.kwargs))
 
 
 @dataclass(frozen=True)
@@ -45,9 +55,13 @@ class Program:
             return values[leaf.number] if type(leaf) is Slot else leaf
 
         for call in self.calls:
-            args, kwargs = mapped(resolved, call.args), mapped(resolved, call.kwargs)
+            args, kwargs = [resolved(arg) for arg in call.args], call.kwargs
+            if call.nested:
+                args, kwargs = mapped(resolved, (args, kwargs))
             result = call.function(run, *args, **kwargs) if call.stacked else call.function(*args, **kwargs)
-            for slot, value in zip(call.outputs, leaves(result), strict=False):
+            for slot, value in zip(
+                call.outputs, [result] if type(result) is Tensor else leaves(result), strict=False
+            ):
                 values[slot.number] = value
         return values[self.output.number]
 

@@ -20,6 +20,8 @@ from covey.learners.torch.stacked.program import Program
 from covey.learners.torch.stepping import Stepper, is_plain
 from covey.learners.torch.tensors import to_array, to_tensor
 
+_AMOUNTS = ("batch_size", "epochs", "steps")  # which the batches already reflect
+
 
 def kind_of(lesson: Lesson) -> Hashable:
     """Lessons of one kind differ only in their arrays and their batches."""
@@ -27,7 +29,7 @@ def kind_of(lesson: Lesson) -> Hashable:
     arrays = (asked.anchor, asked.shift, asked.step_shift, asked.masks, *state.values())
     return (
         tuple((name, values.shape) for name, values in lesson.weights.items()),
-        (lesson.lr, lesson.return_state, replace(lesson.local, batch_size=1, epochs=1, steps=None)),
+        (lesson.lr, lesson.return_state, *(v for k, v in vars(lesson.local).items() if k not in _AMOUNTS)),
         (asked.pull, tuple(asked.momentum.items()), frozenset(asked.sum_gradients), asked.importance),
         (tuple(state), *map(tuple, arrays)),
         tuple(int(count) for count in state.get(STEP_COUNT, {}).values()),
@@ -105,7 +107,8 @@ class Stack:
         with torch.enable_grad():
             outputs = self._program(run, self._runner.inputs(x))
             losses = example_losses(self._lessons[0].local.loss, outputs, targets)
-        losses.backward(torch.from_numpy((real / counts).reshape(-1)).to(losses))
+            # A scalar, because passing a gradient to `backward` makes PyTorch import SymPy.
+            losses.dot(torch.from_numpy((real / counts).reshape(-1)).to(losses)).backward()
         if self._probe:
             self._probe.note()
         with torch.no_grad():
@@ -129,20 +132,21 @@ class Stack:
             return {name: values[client, ...] if values.ndim else values for name, values in tensors.items()}
 
         lesson, stepper = self._lessons[client], self._stepper
-        weights = {
-            name: self._factored[name].trained(client)
-            if name in self._factored
-            else self._tensors[name][client]
-            for name in lesson.weights
-        }
+        weights, changes = {name: to_array(tensor[client]) for name, tensor in self._tensors.items()}, {}
+        for name, layer in self._factored.items():
+            if isinstance(layer, Deferred):
+                changes[name] = to_array(layer.change(client))
+                if name not in lesson.changes_suffice:
+                    weights[name] = lesson.weights[name] + changes.pop(name)
         state = stepper.state() if lesson.return_state else {}
         return Trained(
-            {name: to_array(tensor) for name, tensor in weights.items()},
+            weights,
             self._losses[client, :steps],
             self._correct[client, :steps],
             {slot: own(tensors) for slot, tensors in state.items()},
             {name: to_array(sums[client]) for name, sums in stepper.gradient_sums.items()},
             self._probe.squares(client) if self._probe else {},
+            changes,
         )
 
     def _all_start_from(self, name: str, values: Array) -> bool:
