@@ -87,10 +87,10 @@ def test_a_client_that_raises_in_a_stack_fails_alone(run):
 
 @pytest.mark.parametrize(
     "plan",
-    [{"algorithm": "fedbuff+scaffold", "state_memory_mb": 0}, {"algorithm": "fedasync", "deadline": 1.0}],
+    [{"algorithm": "fedbuff+scaffold", "state_memory_mb": 0}, {"algorithm": "fedasync", "deadline": 6.0}],
 )
 def test_a_resume_in_the_middle_of_a_block_gives_the_same_bits(run, plan):
-    settings = {**UNEVEN, "model": "mlp", "fleet": "edge", "uplink": "topk:0.2", **plan}
+    settings = {**UNEVEN, "model": "mlp", "fleet": "edge", "jitter": 0.5, "uplink": "topk:0.2", **plan}
     whole, part = run(**settings, rounds=4), run(**settings, rounds=2)
     blocks = load_tree(part.path / "checkpoint.safetensors")["driver"]["blocks"]
     assert any(block["gone"] for block in blocks["closed"])

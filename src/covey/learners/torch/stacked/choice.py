@@ -16,7 +16,8 @@ from covey.learners.torch.stacked.stack import deferrable, factorable
 
 WIDEST = 32
 _CACHED_VALUES = 3_000_000  # of weights and activations, which the last cache should hold
-_FEW_MULTIPLY_ADDS = 30e6  # in a batch's plain convolutions. With more, one client fills a core.
+_DEVICE_VALUES = 200_000_000  # the same on an accelerator, where only its memory limits them
+_FEW_MULTIPLY_ADDS = 2e6  # in a batch's unfused convolutions, which then cost less than calling them
 
 
 def with_stack(
@@ -39,17 +40,20 @@ def with_stack(
     activations = sum(math.prod(program.shapes[slot]) for call in program.calls for slot in call.outputs)
     values = sum(v.size for name, v in own.items() if name not in deferred) + sizes[0] * activations
     values += sum(sum(sizes) * sum(own[name].shape) for name in deferred)
-    convolving = sum(
-        schema[weight.name].multiply_adds
-        for call in program.calls
-        if call.function is operators.convolution
-        for weight in call.uses(operators.Own)
-    )
-    width = min(WIDEST, together)
-    if on_cpu:
-        width = min(width, _CACHED_VALUES // values) if sizes[0] * convolving <= _FEW_MULTIPLY_ADDS else 1
-    if width < 2 and not (program.fused or deferred):
-        cause = "few work at once" if together < 2 else "one client's step is large enough to fill a core"
+
+    def work(function: object) -> float:
+        weights = (w for call in program.calls if call.function is function for w in call.uses(operators.Own))
+        return sum(schema[weight.name].multiply_adds for weight in weights)
+
+    helped = work(operators.pooled_convolution) + sum(schema[name].multiply_adds for name in deferred)
+    if on_cpu and work(operators.convolution) > max(helped, _FEW_MULTIPLY_ADDS / sizes[0]):
+        return (
+            model,
+            "Clients train one by one, because on a CPU these convolutions gain nothing by stacking.",
+        )
+    width = min(WIDEST, together, _CACHED_VALUES // values if on_cpu else _DEVICE_VALUES // values)
+    if width < 2 and not helped:
+        cause = "few work at once" if together < 2 else "one client's step is large enough by itself"
         return model, f"Clients train one by one, because {cause}."
     width = max(width, 1)
     how = f"up to {width} in one pass" if width > 1 else "one at a time, on fused kernels"

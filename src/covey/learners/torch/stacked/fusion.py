@@ -1,5 +1,6 @@
 """Finds convolutions that go straight into 2×2 max-pooling, which have a faster kernel on a CPU."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from covey.learners.torch.stacked.program import Call, Program
 _POOLINGS = (functional.max_pool2d, torch.max_pool2d)
 _RELUS = (functional.relu, torch.relu, torch.relu_, torch.Tensor.relu, torch.Tensor.relu_)
 _TALLEST_KERNEL = 7  # each of its rows takes a register
+_MOST_WEIGHTS = 150_000  # the backward pass goes through them all for every few examples
 _SHORTEST_ROW = 8  # values, or the vectors of two rows would overlap
 
 
@@ -86,8 +88,9 @@ def _arguments(
     kernel = shapes[weight.name][2:]
     if padding == "same" and all(size % 2 for size in kernel):
         padding = tuple(size // 2 for size in kernel)
+    small = kernel[0] <= _TALLEST_KERNEL and math.prod(shapes[weight.name]) <= _MOST_WEIGHTS
     plain = _pair(stride) == _pair(dilation) == (1, 1) and groups == 1 and not isinstance(padding, str)
-    return (input, weight, bias, _pair(padding)) if plain and kernel[0] <= _TALLEST_KERNEL else None
+    return (input, weight, bias, _pair(padding)) if plain and small else None
 
 
 def _pair(value: Any) -> tuple[int, ...]:

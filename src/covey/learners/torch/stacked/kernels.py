@@ -101,37 +101,39 @@ def backward(
     channels, row = image[2], image[1] * image[2]
     shifts = np.array([0, channels, row, row + channels, 0])
     group = max(_CACHED_VALUES // (image[0] * row), 1)
-    places = np.empty(group * dy.shape[2] * dy.shape[3], np.int64)
-    slopes = np.empty(len(places), np.float32)
+    places = np.empty(outputs * group * dy.shape[2] * dy.shape[3], np.int32)
+    slopes, starts = np.empty(len(places), np.float32), np.zeros(outputs + 1, np.int64)
     for client in range(len(x)):
         inputs, dinputs = x[client], dx[client]
         corners, gradients = winners[client].reshape(-1), dy[client].reshape(-1)
         taps, dtaps = weight[client].reshape(-1), dweight[client].reshape(-1)
         for first in range(0, counts[client], group):
+            alive = 0
             for output in range(outputs):
-                alive, total = 0, np.float32(0)
                 cell = first * dy.shape[2] * dy.shape[3]
                 for example in range(first, min(first + group, counts[client])):
                     for top in range(dy.shape[2]):
+                        origin = (example * image[0] + 2 * top) * row
                         for left in range(dy.shape[3]):
                             # Written always and kept by counting, since a branch here is a coin toss.
                             corner = np.int32(item(corners, cell * winners.shape[4] + output))
-                            origin = (example * image[0] + 2 * top) * row + 2 * left * channels
-                            places[np.uint64(alive)] = origin + item(shifts, corner)
+                            places[np.uint64(alive)] = origin + 2 * left * channels + item(shifts, corner)
                             slopes[np.uint64(alive)] = item(gradients, cell * outputs + output)
                             alive, cell = alive + (corner != SILENT), cell + 1
-                for k in range(alive):
-                    total += item(slopes, k)
-                dbias[client, output] += total
-                for column in range(0, span, 8):
+                starts[output + 1] = alive
+                dbias[client, output] += slopes[starts[output] : alive].sum()
+            # A column meets only eight channels of the input, which stay in the cache for all outputs.
+            for column in range(0, span, 8):
+                for output in range(outputs):
                     at = output * weight.shape[2] * span + column
                     sums = load_rows(dtaps, at, span, lanes)
-                    for k in range(alive):
+                    for k in range(item(starts, output), item(starts, output + 1)):
                         patch = load_rows(inputs, item(places, k) + column, row, lanes)
                         sums = scaled_sum(item(slopes, k), patch, sums)
                     store_rows(dtaps, at, span, sums)
-                    w = load_rows(taps, at, span, lanes)
-                    for k in range(alive if len(dinputs) else 0):
+                for output in range(outputs if len(dinputs) else 0):
+                    w = load_rows(taps, output * weight.shape[2] * span + column, span, lanes)
+                    for k in range(item(starts, output), item(starts, output + 1)):
                         place = item(places, k) + column
                         patch = scaled_sum(item(slopes, k), w, load_rows(dinputs, place, row, lanes))
                         store_rows(dinputs, place, row, patch)
