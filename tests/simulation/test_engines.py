@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from everywhere import CASES, outcome
 from small import BLOBS, PICTURES, bits, story
 from torch import nn
 
-from covey import RunError
+from covey import InputError, RunError
 from covey.simulation.engines import transport
 from covey.simulation.engines.arena import Arena
 from covey.simulation.engines.processes import ProcessEngine
@@ -134,3 +135,25 @@ def test_shared_memory_is_reused_only_once_an_array_and_its_views_are_gone():
     assert released == [place]
     assert arena.put(np.ones(10_000)) == place
     arena.close()
+
+
+@pytest.mark.parametrize(("engine", "package"), [("ray", "ray"), ("mpi", "mpi4py")])
+def test_a_missing_extra_is_named(run, monkeypatch, engine, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(InputError, match=rf"pip install 'covey\[{engine}\]'"):
+        run(engine=engine, **BLOBS)
+
+
+def test_a_mapped_file_that_a_worker_lacks_stops_the_run(run, tmp_path, monkeypatch):
+    file, start = tmp_path / "data.npz", ProcessEngine.start
+    np.savez(file, x=BLOBS["data"][0], y=BLOBS["data"][1])
+    monkeypatch.setenv("COVEY_MAP_MB", "0")
+    monkeypatch.setattr(ProcessEngine, "start", lambda *given: (start(*given), file.unlink()))
+    with pytest.raises(RunError, match="every machine needs the file at this path"):
+        run(data=file, engine="processes", workers=1)
+
+
+@pytest.mark.heavy
+def test_every_algorithm_gives_the_same_bits_in_processes(run):
+    for name, case in CASES.items():
+        assert outcome(run(engine="processes", workers=1, **case)) == outcome(run(**case)), name

@@ -1,6 +1,7 @@
 """Everything about a run that needs no tensor library: its fleet, data and plan, and resolved settings."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from covey.core.batches import Batch
 from covey.core.local import Local
 from covey.core.plan import Plan
 from covey.core.schema import Shape
-from covey.data import FederatedData, federate, from_arrays, load
+from covey.data import FederatedData, federate, from_arrays, load, sharding
+from covey.data.dataset import Dataset
 from covey.data.ready_made import load_ready_made
 from covey.errors import InputError, require, unknown
 from covey.loading import locate
@@ -28,6 +30,7 @@ _DEFAULT_ROUNDS = 20
 _ROUNDS_FOR_A_TARGET = 1000
 _DEFAULT_STATE_MEGABYTES = 512.0
 _TRIAL_EXAMPLES = 4
+_MOST_UNBLOCKED_FOLDERS = 256
 _SMALLEST_CNN_IMAGE = 16
 
 
@@ -45,9 +48,25 @@ class Experiment:
         return examples.take(np.arange(_TRIAL_EXAMPLES) % len(examples))
 
 
-def prepare_experiment(request: Request) -> Experiment:
-    fleet = fleet_of(request.settings)
-    return experiment_on(request, _data(request, fleet), fleet)
+def prepare_experiment(request: Request, dataset: Dataset | None = None) -> Experiment:
+    """`dataset` stands for the request's data, if that was read elsewhere."""
+    settings, fleet = request.settings, fleet_of(request.settings)
+    data = sharding.with_local_test(_data(request, fleet, dataset))
+    if settings.block_size is None and data.partition == "natural" and unblocked_folders(request):
+        request = replace(request, settings=settings.model_copy(update={"block_size": 1}))
+    return experiment_on(request, data, fleet)
+
+
+def unblocked_folders(request: Request) -> list[Path]:
+    """The clients' own folders, if each task is to run alone.
+
+    MPI can then give each client a rank. Blocks decide how sums round, so every engine has this default.
+    """
+    settings = request.settings
+    if request.data is not None or (settings.block_size or 1) > 1:
+        return []
+    folders = sharding.client_folders(settings.data)
+    return folders if settings.block_size or len(folders) <= _MOST_UNBLOCKED_FOLDERS else []
 
 
 def fleet_of(settings: Settings) -> Fleet:
@@ -117,11 +136,11 @@ def _for_local_layers(data: FederatedData, simulated: bool) -> FederatedData:
     return replace(data, test=None, notices=(*data.notices, notice)) if data.test else data
 
 
-def _data(request: Request, fleet: Fleet) -> FederatedData:
+def _data(request: Request, fleet: Fleet, dataset: Dataset | None) -> FederatedData:
     settings = request.settings
-    if request.data is None:
+    if dataset is None and request.data is None:
         dataset = load(settings.data, label=settings.label, regression=settings.regression)
-    else:
+    elif dataset is None:
         dataset = from_arrays(request.data, request.test, regression=settings.regression)
     return federate(
         dataset,

@@ -9,7 +9,7 @@ from covey.api.experiment import Experiment, prepare_experiment
 from covey.api.groundwork import last_checkpoint, lay_groundwork, occupy, reserve
 from covey.api.placement import as_coordinated, check_placement, open_engine
 from covey.api.progress import Display
-from covey.api.ranks import prepare_on_ranks
+from covey.api.rank_setup import prepare_on_ranks
 from covey.api.request import Request
 from covey.api.result import Result
 from covey.api.session import Session

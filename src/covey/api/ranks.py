@@ -6,15 +6,12 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
-from covey.api.experiment import Experiment, prepare_experiment
-from covey.api.request import Request
 from covey.api.result import Result
 from covey.errors import CoveyError, RunError, describe
 from covey.simulation.engines.bench import keep_memory
 from covey.simulation.engines.mpi_post import Post, import_mpi
-from covey.simulation.engines.mpi_ranks import MpiEngine, Station, follow
+from covey.simulation.engines.mpi_ranks import MpiEngine, follow
 
 
 def on_all_ranks(lead: Callable[[MpiEngine], Result]) -> Result:
@@ -34,20 +31,6 @@ def on_all_ranks(lead: Callable[[MpiEngine], Result]) -> Result:
     with _undisturbed():
         engine.dismiss(result)
     return result
-
-
-def prepare_on_ranks(request: Request, ranks: MpiEngine) -> Experiment:
-    experiment = prepare_experiment(request)
-    ranks.call(partial(_take_device, request.settings.device))
-    return experiment
-
-
-def _take_device(devices: tuple[str, ...], station: Station) -> None:
-    from covey.learners.torch.devices import device_for
-    from covey.learners.torch.survey import check_devices
-
-    station.device = device_for(station.local_rank, devices)
-    check_devices((station.device,))
 
 
 def _follow(post: Post) -> Result:

@@ -5,6 +5,11 @@ import platform
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from covey.core.examples import Inputs
+from covey.data.arrays.concatenated import Concatenated
+from covey.data.arrays.mapped import Mapped
 from covey.errors import describe
 from covey.simulation.workshop import Job, Setup, Workshop
 
@@ -36,7 +41,21 @@ class Bench:
 
     def answer(self, job: Callable[[], Job]) -> Answer:
         try:
-            self._workshop = self._workshop or Workshop(self._setup(), self._device)
+            self._workshop = self._workshop or self._open()
             return Answer(self._workshop.run(job()))
         except (Exception, SystemExit) as error:
             return Answer(failure=describe(error))
+
+    def _open(self) -> Workshop:
+        setup = self._setup()
+        _require_files(setup.data.training.pool.x)
+        return Workshop(setup, self._device)
+
+
+def _require_files(inputs: Inputs) -> None:
+    """In a task, a file that this machine lacks would pass for a client's failure."""
+    if isinstance(inputs, Concatenated):
+        for piece in inputs.pieces:
+            _require_files(piece)
+    elif isinstance(inputs, Mapped):
+        inputs.read(np.arange(0))

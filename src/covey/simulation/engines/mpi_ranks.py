@@ -4,11 +4,12 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from covey.data import FederatedData
+from covey.data.sharding import Shard
 from covey.errors import CoveyError, InputError, RunError, describe
 from covey.simulation.engines import transport
 from covey.simulation.engines.bench import Answer, Bench
@@ -27,14 +28,17 @@ _SETUP, _JOB, _ANSWER, _CALL, _RETURN, _STOP, _STOPPED = (
 )
 
 
+@dataclass
 class Station:
     """What a rank has of its own. Rank 0 can run any function on it, through `MpiEngine.call`."""
 
-    def __init__(self, rank: int, local_rank: int) -> None:
-        self.rank, self.local_rank = rank, local_rank
-        self.device = "cpu"
-        self.shard: Any = None
-        self.complete: Callable[[Any], FederatedData] = _same  # of the data that rank 0 sends
+    rank: int
+    local_rank: int  # among the ranks of its node
+    device: str = "cpu"
+    shard: Shard | None = None
+
+
+OwnData = Callable[[Station], FederatedData]
 
 
 class _Rank(Worker):
@@ -59,7 +63,7 @@ class MpiEngine(Pool[_Rank]):
         self._ranks = [_Rank(0, self._own_jobs.put)]
         self._ranks += [_Rank(rank, partial(self._send_job, rank)) for rank in range(1, post.size)]
         self._workers = self._ranks[::-1]  # of equally free ranks, rank 0 comes last: it has other work
-        self.data_for: Callable[[int], Any] | None = None  # each rank's own, if it holds one client
+        self.data_for: Callable[[int], OwnData] | None = None  # each rank's own, if it holds one client
 
     def call(self, function: Callable[[Station], Any], ranks: range | None = None) -> list[Any]:
         """The function's results on these ranks, by default all. Raises the first one's error."""
@@ -80,7 +84,8 @@ class MpiEngine(Pool[_Rank]):
 
     def start(self, setup: Setup) -> None:
         def setup_for(rank: int) -> Setup:
-            return replace(setup, data=self.data_for(rank)) if self.data_for else setup
+            data: Any = self.data_for(rank) if self.data_for else setup.data  # see `_completed`
+            return replace(setup, data=data)
 
         self.pinned = self.data_for is not None
         for rank in range(1, self.size):
@@ -170,7 +175,8 @@ def _received_setup(letter: Letter, station: Station) -> Setup:
 
 
 def _completed(setup: Setup, station: Station) -> Setup:
-    return replace(setup, data=station.complete(setup.data))
+    data: FederatedData | OwnData = setup.data
+    return replace(setup, data=data(station)) if callable(data) else setup
 
 
 def _outcome(function: Callable[[], Callable[[Station], Any]], station: Station) -> Any:

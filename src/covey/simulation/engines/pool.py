@@ -69,7 +69,9 @@ class Pool(Engine, Generic[W]):
     def _answered(self, worker: W, answer: Answer, size: int) -> None:
         order, _ = worker.jobs.popleft()
         if answer.failure:
-            raise RunError(f"{worker.name} failed with {answer.failure}. To see where, use --engine inline.")
+            raise RunError(
+                f"{worker.name} failed with {answer.failure.rstrip('.')}. To see where, use --engine inline."
+            )
         if order.make is not None:  # or it was cancelled, and nobody will ask
             self._backlog[order] = size
         order.result, order.make = answer.result, None

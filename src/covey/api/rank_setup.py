@@ -1,0 +1,60 @@
+"""Gives each MPI rank its device and, with one client to a rank, that client's data alone."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from covey.api.experiment import Experiment, prepare_experiment, unblocked_folders
+from covey.api.request import Request
+from covey.core.examples import Array, Examples
+from covey.data import FederatedData, sharding
+from covey.data.arrays.remote import Wanted
+from covey.data.dataset import Dataset
+from covey.simulation.engines.mpi_ranks import MpiEngine, Station
+
+
+def prepare_on_ranks(request: Request, ranks: MpiEngine) -> Experiment:
+    experiment = prepare_experiment(request, _read_by_ranks(request, ranks))
+    settings, data = experiment.settings, experiment.data
+    if data.clients == ranks.size and settings.block_size == 1:
+        ranks.data_for = lambda rank: partial(_own, sharding.only(data, rank), None if rank else data.test)
+    ranks.call(partial(_take_device, settings.device))
+    return experiment
+
+
+def _read_by_ranks(request: Request, ranks: MpiEngine) -> Dataset | None:
+    """None unless each rank will hold one client, and there is a folder for each."""
+    settings, folders = request.settings, unblocked_folders(request)
+    as_stored = settings.partition in (None, "natural") and settings.clients in (None, ranks.size)
+    divided_anew = settings.clients == ranks.size and settings.block_size == 1
+    if len(folders) != ranks.size or not (as_stored or divided_anew):
+        return None
+
+    def fetch(wanted: Wanted) -> Array:
+        rows: Array = ranks.call(partial(_rows, wanted), range(wanted.client, wanted.client + 1))[0]
+        return rows
+
+    outlines = ranks.call(partial(_read, folders, settings.label))
+    return sharding.gather(settings.data or "", outlines, fetch, settings.label, settings.regression)
+
+
+def _read(folders: list[Path], label: str | None, station: Station) -> sharding.Outline:
+    station.shard = shard = sharding.read_shard(folders[station.rank], station.rank, label)
+    return shard.outline
+
+
+def _rows(wanted: Wanted, station: Station) -> Array:
+    assert station.shard is not None
+    return station.shard.rows(wanted)
+
+
+def _own(portion: sharding.Portion, test: Examples | None, station: Station) -> FederatedData:
+    return replace(portion.opened(station.shard), test=test)
+
+
+def _take_device(devices: tuple[str, ...], station: Station) -> None:
+    from covey.learners.torch.devices import device_for
+    from covey.learners.torch.survey import check_devices
+
+    station.device = device_for(station.local_rank, devices)
+    check_devices((station.device,))
