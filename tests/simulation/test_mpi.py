@@ -134,6 +134,7 @@ def test_a_polite_kill_leaves_a_checkpoint(settings, tmp_path):
         job.send_signal(signal.SIGTERM)
         output = job.communicate(timeout=200)[0]
     assert output.count("Continue with: covey resume") == 1, output
+    assert job.returncode == 130
     assert (out / "checkpoint.safetensors").exists()
 
 
@@ -149,6 +150,19 @@ def test_bad_input_is_reported_once(tmp_path, mistake, message):
     status, output = mpiexec(2, *COVEY, "run", "--engine=mpi", "--out", tmp_path / "mpi", mistake)
     assert (status, len(output.splitlines()), output.count(message)) == (2, 1, 1), output
     assert not (tmp_path / "mpi").exists()
+
+
+@heavy
+def test_only_rank_0_needs_the_settings_file(settings, tmp_path):
+    (tmp_path / "here.toml").write_text('engine = "mpi"')
+    here, absent = (
+        [*COVEY, "run", tmp_path / name, *flags(settings), "--out", tmp_path / "mpi"]
+        for name in ("here.toml", "absent.toml")
+    )
+    status, output = mpiexec(1, *absent, ":", "-n", 1, *here)
+    assert (status, output.count("absent.toml does not exist")) == (2, 1), output
+    status, output = mpiexec(1, *here, ":", "-n", 1, *absent)
+    assert status == 0, output
 
 
 @heavy

@@ -1,13 +1,12 @@
 """`run` and `resume`, which the command calls too."""
 
 import os
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from covey.api.launch import launch
-from covey.api.ranks import on_all_ranks
+from covey.api.ranks import on_its_ranks
 from covey.api.request import gather
 from covey.api.result import Result
 from covey.errors import InputError, require
@@ -34,13 +33,9 @@ def run(source: PathLike | None = None, /, *, progress: bool = True, **settings:
     `callback` is called with each record of the event log, in a thread that never holds training up.
     """
     given = respelled(settings)
-    engine = given.get("engine") or (source is not None and read_settings(source).get("engine"))
-    return _on(engine, partial(_run, source, given, progress))
-
-
-def _on(engine: object, lead: Callable[[MpiEngine | None], Result]) -> Result:
-    """Ranks meet before anything is checked, so that a mistake ends them all and is reported once."""
-    return on_all_ranks(lead) if engine == "mpi" else lead(None)
+    return on_its_ranks(
+        given, lambda: {} if source is None else read_settings(source), partial(_run, source, given, progress)
+    )
 
 
 def _run(source: PathLike | None, given: Values, progress: bool, ranks: MpiEngine | None) -> Result:
@@ -70,8 +65,11 @@ def resume(folder: PathLike, /, *, progress: bool = True, **settings: Any) -> Re
     The keywords may change when it stops and where it runs. A run that was given objects needs them again.
     """
     given = respelled(settings)
-    engine = given.get("engine") or read_settings(RunFolder.existing(Path(folder)).config).get("engine")
-    return _on(engine, partial(_resume, folder, given, progress))
+    return on_its_ranks(
+        given,
+        lambda: read_settings(RunFolder.existing(Path(folder)).config),
+        partial(_resume, folder, given, progress),
+    )
 
 
 def _resume(folder: PathLike, given: Values, progress: bool, ranks: MpiEngine | None) -> Result:

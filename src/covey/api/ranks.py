@@ -8,13 +8,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from covey.api.result import Result
-from covey.errors import CoveyError, RunError, describe
+from covey.errors import CoveyError, InputError, RunError, describe
+from covey.runs.configuration import Values
 from covey.simulation.engines.bench import keep_memory
-from covey.simulation.engines.mpi_post import Post, import_mpi
+from covey.simulation.engines.mpi_post import Post, import_mpi, launched_for_mpi
 from covey.simulation.engines.mpi_ranks import MpiEngine, follow
 
 
-def on_all_ranks(lead: Callable[[MpiEngine], Result]) -> Result:
+def on_its_ranks(
+    given: Values, stored: Callable[[], Values], lead: Callable[[MpiEngine | None], Result]
+) -> Result:
+    """Ranks meet before anything is checked, so that a mistake ends them all and is reported once."""
+    try:
+        engine = given.get("engine") or stored().get("engine")
+    except InputError:
+        # Ranks on another node may have read the file, and would wait for this one for ever.
+        if not launched_for_mpi():
+            raise
+        engine = "mpi"
+    return _on_all_ranks(lead) if engine == "mpi" else lead(None)
+
+
+def _on_all_ranks(lead: Callable[[MpiEngine], Result]) -> Result:
     """Only rank 0 calls `lead`, so only its settings and files count."""
     post = Post()
     keep_memory()

@@ -5,6 +5,7 @@ cut one in half. It polls and naps, because MPI's own waits spin a core.
 """
 
 import functools
+import importlib.util
 import itertools
 import os
 import pickle
@@ -34,6 +35,12 @@ class Letter:
     source: int
     kind: str
     open: Callable[[], tuple[Any, int]]  # gives the value, and the bytes of its arrays
+
+
+def launched_for_mpi() -> bool:
+    """Found without starting MPI."""
+    launched = any(name in os.environ for name in ("PMI_RANK", "PMIX_RANK"))
+    return launched and importlib.util.find_spec("mpi4py") is not None
 
 
 def import_mpi() -> Any:
