@@ -72,9 +72,8 @@ def main():
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | KEEP_MEMORY)
     peak, places = product_rate(), list(dict.fromkeys(PLACES.values()))
     print(f"One core multiplies matrices at {peak / 1e9:.0f} GFLOP/s.\n")
-    print(
-        f"| Workload | GFLOP/s | Share of that rate | {' | '.join(places)} |\n|---|{'---:|' * (len(places) + 2)}"
-    )
+    print(f"| Workload | GFLOP/s | Share of that rate | {' | '.join(places)} |")
+    print(f"|---|{'---:|' * (len(places) + 2)}")
     for name, workload in WORKLOADS.items():
         rate, spent = sampled(workload)
         shares = " | ".join(f"{spent[place] / spent.total():.0%}" for place in places)

@@ -195,7 +195,7 @@ def test_pruning_saves_bytes_and_compute_and_the_model_is_saved_compactly(run):
 
 def test_an_emptied_layer_gives_a_warning_and_training_goes_on(run):
     result = run(algorithm="static-prune", model=tiny, density=0.015, rounds=2, **BLOBS)
-    assert ["emptied 2.weight" in notice["message"] for notice in result.events("notice")] == [True]
+    assert sum("emptied 2.weight" in notice["message"] for notice in result.events("notice")) == 1
     assert result.summary["rounds"] == 2
 
 

@@ -56,6 +56,7 @@ class TorchModel:
     schema: Schema
     feeding: Feeding
     blank: Array  # a batch of zeros, shaped and typed like the data
+    batch_size: int
     notices: tuple[str, ...] = ()
     stack: int = 0  # how many clients train best in one pass, or 0 for the ordinary path
 
@@ -134,7 +135,7 @@ class TorchLearner:
             own, runner = self._schema.trainable + self._schema.buffers, self._begin(weights, 0, training)
             fuse &= runner.device.type == "cpu" and runner.feeding.input_dtype == torch.float32
             try:
-                program = translate(runner, own, self._model.blank)
+                program = translate(runner, own, self._model.blank, self._model.batch_size)
                 self._programs[key] = fused(program, shapes) if fuse else program
             except Unstackable as reason:
                 self._programs[key] = str(reason)

@@ -23,6 +23,7 @@ from covey.learners.torch.runner import Feeding, Runner
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.tensors import to_array
 
+_MOST_TRACED = 256  # examples
 _CPU = torch.device("cpu")
 
 
@@ -58,7 +59,12 @@ def survey(
         schema = with_costs(schema, runner, x)
         schema = with_kernels(schema, runner, x) if kernels else schema
         model = TorchModel(
-            source, schema, _fastest_feeding(runner, weights, x), np.zeros_like(x[:2]), notices
+            source,
+            schema,
+            _fastest_feeding(runner, weights, x),
+            np.zeros_like(x[:2]),
+            min(local.batch_size, _MOST_TRACED),
+            notices,
         )
         if not (channels or hollow):
             return model, weights

@@ -17,6 +17,7 @@ from covey.learners.torch.stacked.stack import deferrable, factorable
 WIDEST = 32
 _CACHED_VALUES = 3_000_000  # of weights and activations, which the last cache should hold
 _DEVICE_VALUES = 200_000_000  # the same on an accelerator, where only its memory limits them
+_LARGE_LAYER = 1_000_000  # weights, from which deferring pays even for one client
 _FEW_MULTIPLY_ADDS = 2e6  # in a batch's unfused convolutions, which then cost less than calling them
 
 
@@ -31,7 +32,8 @@ def with_stack(
     own = {name: weights[name] for name in schema.trainable + schema.buffers}
     learner = TorchLearner(model, torch.device("cpu"), {n: v for n, v in weights.items() if n not in own})
     try:
-        program = learner.program(own, training=True, fuse=on_cpu)
+        with model.isolated():
+            program = learner.program(own, training=True, fuse=on_cpu)
     except Unstackable as reason:
         return model, f"Clients train one by one, because {reason}."
     sizes = batch_sizes(examples, local, schema.needs_pairs)
@@ -45,7 +47,8 @@ def with_stack(
         weights = (w for call in program.calls if call.function is function for w in call.uses(operators.Own))
         return sum(schema[weight.name].multiply_adds for weight in weights)
 
-    helped = work(operators.pooled_convolution) + sum(schema[name].multiply_adds for name in deferred)
+    large = [name for name in deferred if own[name].size >= _LARGE_LAYER]
+    helped = work(operators.pooled_convolution) + sum(schema[name].multiply_adds for name in large)
     if on_cpu and work(operators.convolution) > max(helped, _FEW_MULTIPLY_ADDS / sizes[0]):
         return (
             model,

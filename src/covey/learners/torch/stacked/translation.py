@@ -1,7 +1,7 @@
 """Turns a recorded forward pass into a program for a stack, or says why it cannot be one.
 
 A call without any client's own tensor needs no stand-in if it treats each example by itself, which is tested
-on numbers. The pass is recorded with two batch sizes, to show what depends on that size.
+on numbers. The pass is recorded with several batch sizes, to show what depends on that size.
 """
 
 from collections.abc import Collection
@@ -29,18 +29,19 @@ _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", 
 _CHANNEL_DROPOUTS = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
 
 
-def translate(runner: Runner, own: Collection[str], blank: Array) -> Program:
+def translate(runner: Runner, own: Collection[str], blank: Array, batch_size: int) -> Program:
     """For the runner's present shapes and mode. `blank` is shaped and typed like a batch."""
     shape, rng = blank.shape[1:], np.random.default_rng(0)
-    x = (rng.random((max(_SIZES), *shape)) * 2).astype(blank.dtype)
+    x = (rng.random((max(*_SIZES, batch_size), *shape)) * 2).astype(blank.dtype)
     if any(runner.tensor(name).is_floating_point() and runner.tensor(name).itemsize < 4 for name in own):
         raise Unstackable("the model has 16-bit weights")
     try:
         with seeded(0):
             recordings = [record(runner, own, x[:size]) for size in _SIZES]
             program = _merged(*recordings)
+            _require_same_steps(recordings[0], record(runner, own, x))
         if runner.device.type == "cpu":  # elsewhere, dropout draws other numbers
-            _verify(program, runner, own, x)
+            _verify(program, runner, own, x[: max(_SIZES)])
     except Unstackable:
         raise
     except Exception as error:
@@ -48,9 +49,13 @@ def translate(runner: Runner, own: Collection[str], blank: Array) -> Program:
     return program
 
 
-def _merged(first: Recording, second: Recording) -> Program:
+def _require_same_steps(first: Recording, second: Recording) -> None:
     if [(c.function, c.outputs) for c in first.calls] != [(c.function, c.outputs) for c in second.calls]:
         raise Unstackable("the model's steps depend on the batch")
+
+
+def _merged(first: Recording, second: Recording) -> Program:
+    _require_same_steps(first, second)
     shapes = {Slot(number): tuple(tensor.shape[1:]) for number, tensor in enumerate(first.tensors)}
     calls = []
     for position, (call, twin) in enumerate(zip(first.calls, second.calls, strict=True)):
