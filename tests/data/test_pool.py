@@ -28,6 +28,7 @@ def test_a_client_depends_on_the_seed_and_its_number_alone(partition):
     assert own == rows_of(pooled(partition, clients=1000).train(999))
     assert own != rows_of(data.train(999_999))
     assert own != rows_of(pooled(partition, seed=1).train(999))
+    assert np.array_equal(data.label_counts(1000)[999], np.bincount(np.array(own) % 5, minlength=5))
     assert len(pickle.dumps(data.training)) < 60_000
 
 

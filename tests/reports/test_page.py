@@ -12,6 +12,7 @@ from covey.errors import RunError
 from covey.reports import page, render_report
 from covey.reports.headline import headline_stats
 from covey.reports.history import History
+from covey.reports.sites import MAX_SITES
 
 MARKUP = "</script><u>%{x}&lt;"
 
@@ -179,3 +180,10 @@ def test_rendering_imports_no_heavy_library():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
     assert not {"plotly", "numpy", "torch"} & set(loaded.split())
+
+
+def test_a_history_follows_a_bounded_number_of_clients_and_counts_every_reply():
+    history = History(task(client, staleness=0) for client in range(MAX_SITES + 500))
+
+    assert len(history.sites) == len(history.merges) == MAX_SITES
+    assert history.staleness.total() == MAX_SITES + 500

@@ -18,6 +18,9 @@ class Shares:
     def __getitem__(self, client: int) -> Examples:
         return self.pool.subset(self.groups[client])
 
+    def labels(self, client: int) -> Array:
+        return self[client].targets
+
 
 @dataclass(frozen=True, eq=False)
 class DrawnShares:
@@ -28,6 +31,13 @@ class DrawnShares:
 
     def __getitem__(self, client: int) -> Examples:
         return self.pool.subset(self.groups[client])
+
+    def labels(self, client: int) -> Array:
+        """Where each stratum is a class, no row needs to be drawn."""
+        draws, strata = self.groups, self.groups.strata
+        if draws.alpha is None:
+            return self[client].targets
+        return self.pool.subset(strata.rows[strata.offsets[:-1]]).targets.repeat(draws.counts(client))
 
 
 AnyShares = Shares | DrawnShares

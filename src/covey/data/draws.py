@@ -35,14 +35,19 @@ class Draws:
     def __getitem__(self, client: int) -> Array:
         if not 0 <= client < self.clients:
             raise IndexError(f"There is no client {client} among {self.clients}.")
-        # The shares come first in the stream, so a client's training and held-out draws have the same.
-        random, strata = stream(self.seed, "pool", client), self.strata
+        random = stream(self.seed, "pool", client)
+        counts = enumerate(self._counts(random).tolist())
+        return np.concatenate([_sample(self.strata[at], count, random) for at, count in counts if count])
+
+    def counts(self, client: int) -> Array:
+        """How many of its rows come from each stratum, which is quicker to draw than the rows."""
+        return self._counts(stream(self.seed, "pool", client))
+
+    def _counts(self, random: np.random.Generator) -> Array:
         if self.alpha is None:
-            return _sample(strata.rows, self.size, random)
-        counts = random.multinomial(self.size, dirichlet.shares(len(strata), self.alpha, random)).tolist()
-        return np.concatenate(
-            [_sample(strata[at], count, random) for at, count in enumerate(counts) if count]
-        )
+            return np.array([self.size])
+        # The shares come first in the stream, so a client's training and held-out draws have the same.
+        return random.multinomial(self.size, dirichlet.shares(len(self.strata), self.alpha, random))
 
     @property
     def rows(self) -> Array:

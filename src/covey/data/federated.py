@@ -68,7 +68,7 @@ class FederatedData:
             return None
         counts = np.zeros((min(limit, self.clients), self.outputs), np.int64)
         for client, row in enumerate(counts):
-            row[:] = np.bincount(self.train(client).targets, minlength=self.outputs)
+            row[:] = np.bincount(self.training.labels(client), minlength=self.outputs)
         return counts
 
     def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -13,6 +13,7 @@ from covey.runs.files import writing
 
 FORMAT = 1
 Record = dict[str, Any]
+_STRICT = json.JSONEncoder(allow_nan=False)
 
 
 class EventLog:
@@ -28,7 +29,7 @@ class EventLog:
 
     def write(self, records: Iterable[Record]) -> None:
         with writing(self._path):
-            self._file.writelines(json.dumps(finite(record)).encode() + b"\n" for record in records)
+            self._file.writelines(_encoded(record).encode() + b"\n" for record in records)
             self._file.flush()
 
     def sync(self) -> int:
@@ -49,9 +50,16 @@ def read_events(path: Path) -> Iterator[Record]:
                 yield json.loads(line)
 
 
+def _encoded(record: Record) -> str:
+    try:
+        return _STRICT.encode(record)
+    except ValueError:  # rare, and looking for such numbers first would cost more than the encoding
+        return _STRICT.encode(finite(record))
+
+
 def finite(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
-    return [finite(item) for item in value] if isinstance(value, list) else value
+    return [finite(item) for item in value] if isinstance(value, list | tuple) else value
