@@ -49,7 +49,9 @@ def as_coordinated(experiment: Experiment) -> Experiment:
         return experiment
     if isinstance(model, str) and model.rpartition(":")[0].endswith(".py"):
         model = locate(model, "model")  # its code then travels in place of its path
-    return replace(experiment, model=model, settings=settings.model_copy(update={"device": ("cpu",)}))
+    # The coordinator may have no GPU. Any name but "cpu" still chooses the training path for a GPU.
+    device = ("cpu",) if settings.device == ("cpu",) else ("cpu:0",)
+    return replace(experiment, model=model, settings=settings.model_copy(update={"device": device}))
 
 
 def _say(message: str) -> None:
