@@ -29,6 +29,15 @@ def locate(spec: str, kind: str) -> Any:
         raise unknown(f"name in {place}:", attribute, defined) from None
 
 
+def own_loss(loss: Any) -> Any:
+    """The function that is given or named, or None for a built-in loss."""
+    if loss is None or (isinstance(loss, str) and ":" not in loss):
+        return None
+    function = locate(loss, "loss") if isinstance(loss, str) else loss
+    require(callable(function), f"A loss is a name or a function, not {type(function).__name__}.")
+    return function
+
+
 def _import_file(path: Path, kind: str) -> ModuleType:
     require(path.is_file(), f"The {kind}'s file {path} does not exist. Check the path before the colon.")
     spec = importlib.util.spec_from_file_location(f"covey_{kind}_{path.stem}", path)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from data.writers import images
 
-from covey.data import from_arrays
+from covey.data import from_objects
 from covey.errors import InputError
 
 X, Y = np.ones((4, 2), np.float32), np.array([0, 1, 0, 1])
@@ -12,7 +12,7 @@ X, Y = np.ones((4, 2), np.float32), np.array([0, 1, 0, 1])
 def test_images_become_channels_first(channels):
     x = images(4, channels, 6, 5)
     for given in (x, x.transpose(0, 2, 3, 1), *([x[:, 0]] if channels == 1 else [])):
-        loaded = from_arrays((given, Y)).train.x
+        loaded = from_objects((given, Y)).train.x
         assert np.array_equal(loaded, x)
         assert loaded.dtype == np.uint8
         assert loaded.flags.c_contiguous
@@ -20,19 +20,19 @@ def test_images_become_channels_first(channels):
 
 def test_floats_are_used_as_they_are():
     x = images(4, 6, 5, 3) * 1.5
-    assert from_arrays((x, Y)).train.x is x
+    assert from_objects((x, Y)).train.x is x
 
 
 @pytest.mark.parametrize(("given", "kept"), [(">f4", "=f4"), ("i2", "i8"), ("?", "f4"), ("f2", "f2")])
 def test_input_types(given, kept):
-    assert from_arrays((X.astype(given), Y)).train.x.dtype == np.dtype(kept)
+    assert from_objects((X.astype(given), Y)).train.x.dtype == np.dtype(kept)
 
 
 @pytest.mark.parametrize(
     "y", [Y.astype(np.uint8), Y[:, None], Y.astype(bool), Y.astype(float), np.eye(2)[Y], Y.astype(object)]
 )
 def test_labels_become_int64(y):
-    dataset = from_arrays((X, y))
+    dataset = from_objects((X, y))
     assert (dataset.train.y.tolist(), dataset.train.y.dtype) == ([0, 1, 0, 1], np.int64)
     assert dataset.classes == ("0", "1")
     assert bool(dataset.notices) == (y.dtype.kind == "f")
@@ -43,21 +43,21 @@ def test_labels_become_int64(y):
     [([0.5, 1, 2, 3], False), ([25.0, 80, 80, 346], False), ([-1.0, 1, 1, -1], False), (Y, True)],
 )
 def test_quantities_become_float32_rows(y, regression):
-    dataset = from_arrays((X, y), regression=regression)
+    dataset = from_objects((X, y), regression=regression)
     assert (dataset.classes, dataset.train.y.dtype) == (None, np.float32)
     assert dataset.train.y.tolist() == [[value] for value in y]
 
 
 def test_text_labels_agree_across_clients():
     clients = {"north": (X, ["b10", "b2 ", "b2", "b10"]), "south": (X[:1], np.array([b"a"]))}
-    dataset = from_arrays(clients, (X[:2], np.array(["c", "b2"], object)))
+    dataset = from_objects(clients, (X[:2], np.array(["c", "b2"], object)))
     assert dataset.classes == ("a", "b2", "b10", "c")
     assert (dataset.train.y.tolist(), dataset.test.y.tolist()) == ([2, 1, 1, 2, 0], [3, 1])
     assert dataset.natural.names.tolist() == ["north", "south"]
 
 
 def test_labels_that_count_from_one_give_a_notice():
-    dataset = from_arrays((X, Y + 1))
+    dataset = from_objects((X, Y + 1))
     assert len(dataset.classes) == 3
     assert "no example has the label 0" in dataset.notices[0]
 
@@ -75,15 +75,15 @@ def test_labels_that_count_from_one_give_a_notice():
     ],
 )
 def test_one_pair_is_told_from_two_clients(train, sizes):
-    natural = from_arrays(train).natural
+    natural = from_objects(train).natural
     assert (natural and natural.rows.sizes.tolist()) == sizes
 
 
 def test_tensors():
     torch = pytest.importorskip("torch")
-    assert np.array_equal(from_arrays((torch.tensor(X), torch.tensor(Y))).train.x, X)
+    assert np.array_equal(from_objects((torch.tensor(X), torch.tensor(Y))).train.x, X)
     with pytest.raises(InputError, match="detached CPU tensor"):
-        from_arrays((torch.tensor(X, requires_grad=True), Y))
+        from_objects((torch.tensor(X, requires_grad=True), Y))
 
 
 @pytest.mark.parametrize(
@@ -114,4 +114,4 @@ def test_tensors():
 )
 def test_bad_arrays_name_the_cause(train, message):
     with pytest.raises(InputError, match=message):
-        from_arrays(train)
+        from_objects(train)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from data.writers import images, write_npz
 
-from covey.data import federate, from_arrays, load
+from covey.data import federate, from_objects, load
 from covey.errors import InputError
 
 
@@ -33,7 +33,7 @@ def sites(tmp_path):
 
 
 def test_defaults_are_ten_iid_clients_and_nothing_held_out():
-    data = split(from_arrays(pair(0, 50), pair(50, 60)))
+    data = split(from_objects(pair(0, 50), pair(50, 60)))
     assert (data.clients, data.partition, data.name(3), data.notices) == (10, "iid", "client_3", ())
     assert (data.outputs, data.input_shape, data.classes) == (2, (1,), ("0", "1"))
     assert data.held_out_sizes.tolist() == [0] * 10
@@ -41,7 +41,7 @@ def test_defaults_are_ten_iid_clients_and_nothing_held_out():
 
 
 def test_a_missing_test_set_is_a_fifth_whatever_the_partition():
-    dataset = from_arrays(pair(0, 100))
+    dataset = from_objects(pair(0, 100))
     data = split(dataset, 4)
     assert len(data.test) == 20
     assert sorted(all_training(data) + values(data.test)) == list(range(100))
@@ -50,14 +50,14 @@ def test_a_missing_test_set_is_a_fifth_whatever_the_partition():
 
 
 def test_the_test_split_empties_no_client():
-    data = split(from_arrays([pair(0, 4), pair(4, 5), pair(5, 5), pair(5, 25)]))
+    data = split(from_objects([pair(0, 4), pair(4, 5), pair(5, 5), pair(5, 25)]))
     assert data.sizes.tolist() == [4, 1, 0, 16]
     assert "1 of 4 clients has no examples" in data.notices[-1]
 
 
 @pytest.mark.parametrize(("share", "expected"), [(0.29, [0, 1, 29]), (0.999, [0, 1, 99]), (1e-6, [0, 1, 1])])
 def test_holdout_leaves_every_client_something_to_train_on(share, expected):
-    data = split(from_arrays([pair(0, 1), pair(1, 3), pair(3, 103)]), holdout=share)
+    data = split(from_objects([pair(0, 1), pair(1, 3), pair(3, 103)]), holdout=share)
     assert data.held_out_sizes.tolist() == expected
     assert values(data.train(2), data.held_out(2)) == list(range(3, 103))
     assert data.test is None
@@ -66,14 +66,14 @@ def test_holdout_leaves_every_client_something_to_train_on(share, expected):
 @pytest.mark.parametrize("share", [-0.1, 1.0, 20, float("nan")])
 def test_holdout_must_be_a_share(share):
     with pytest.raises(InputError, match="holdout must be"):
-        split(from_arrays(pair(0, 50)), holdout=share)
+        split(from_objects(pair(0, 50)), holdout=share)
 
 
 def test_too_little_to_evaluate_on():
     with pytest.raises(InputError, match="too few to spare"):
-        split(from_arrays(pair(0, 4)), 2)
+        split(from_objects(pair(0, 4)), 2)
     with pytest.raises(InputError, match="nothing to evaluate on"):
-        split(from_arrays(pair(0, 4)), 4, holdout=0.5)
+        split(from_objects(pair(0, 4)), 4, holdout=0.5)
 
 
 def test_own_held_out_data_replaces_the_test_split(sites):
@@ -118,16 +118,16 @@ def test_a_column_names_the_clients(tmp_path):
 
 
 def test_label_counts():
-    data = split(from_arrays([(np.ones(3), [0, 2, 2]), (np.ones(2), [1, 1])], pair(0, 2)))
+    data = split(from_objects([(np.ones(3), [0, 2, 2]), (np.ones(2), [1, 1])], pair(0, 2)))
     assert data.label_counts(5).tolist() == [[1, 0, 2], [0, 2, 0]]
     assert data.label_counts(1).shape == (1, 3)
-    regression = split(from_arrays((np.ones(20), np.full((20, 3), 0.5))))
+    regression = split(from_objects((np.ones(20), np.full((20, 3), 0.5))))
     assert (regression.label_counts(5), regression.outputs) == (None, 3)
 
 
 def test_channel_statistics_cover_only_the_scaled_training_inputs():
     x = images(400, 3, 32, 32) // np.array([1, 2, 4], np.uint8)[:, None, None]
-    data = split(from_arrays((x, np.arange(400) % 2)), 1)
+    data = split(from_objects((x, np.arange(400) % 2)), 1)
     trained = data.train(0).take()[0] / 255
     mean, deviation = data.channel_statistics()
     assert mean == pytest.approx(trained.mean(axis=(0, 2, 3)), rel=1e-9)
@@ -136,7 +136,7 @@ def test_channel_statistics_cover_only_the_scaled_training_inputs():
 
 def test_channel_statistics_survive_a_large_mean_and_a_constant():
     train = np.array([[1e9 - 2, 0.1], [1e9 + 2, 0.1]] * 5), np.arange(10) % 2
-    assert split(from_arrays(train, train)).channel_statistics() == ((1e9, 0.1), (2.0, 1.0))
+    assert split(from_objects(train, train)).channel_statistics() == ((1e9, 0.1), (2.0, 1.0))
 
 
 def test_the_fingerprint_follows_every_array():
@@ -144,7 +144,7 @@ def test_the_fingerprint_follows_every_array():
         arrays = [*pair(0, 40), *pair(40, 50)]
         if changed is not None:
             arrays[changed][0] = 1
-        return split(from_arrays(arrays[:2], arrays[2:]), 4, seed=seed, holdout=holdout)
+        return split(from_objects(arrays[:2], arrays[2:]), 4, seed=seed, holdout=holdout)
 
     variants = [data(), data(seed=1), data(holdout=0.2), *(data(changed=index) for index in range(4))]
     assert len({variant.fingerprint() for variant in variants}) == 7
@@ -152,6 +152,6 @@ def test_the_fingerprint_follows_every_array():
 
 
 def test_a_client_costs_a_few_bytes():
-    dataset = from_arrays(pair(0, 50_000), pair(0, 10))
+    dataset = from_objects(pair(0, 50_000), pair(0, 10))
     few, many = (len(pickle.dumps(split(dataset, clients))) for clients in (10, 50_000))
     assert (many - few) / 50_000 < 40

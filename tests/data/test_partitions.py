@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from covey.core.seeds import stream
-from covey.data import PARTITIONS, federate, from_arrays
+from covey.data import PARTITIONS, federate, from_objects
 from covey.data.dirichlet import plain_counts
 from covey.errors import InputError
 
@@ -14,7 +14,7 @@ COMPLETE = ["iid", "dirichlet:0.3", "dirichlet-capped:0.3", "dirichlet-equal:0.3
 def numbered(count=1000, classes=10):
     """Each input is its own row number."""
     x, y = np.arange(count, dtype=np.float32), np.arange(count) % classes
-    return from_arrays((x, y), (x[:classes], y[:classes]))
+    return from_objects((x, y), (x[:classes], y[:classes]))
 
 
 def split(partition, clients, dataset=None, seed=0, **options):
@@ -98,7 +98,7 @@ def test_shards_are_whole_runs_of_one_label():
 
 def test_shards_sort_regression_by_its_target():
     values = np.arange(100) + 0.5
-    data = split("shards:1", 4, from_arrays((values, values), (values, values)))
+    data = split("shards:1", 4, from_objects((values, values), (values, values)))
     assert [np.ptp(data.train(client).targets) for client in range(4)] == [24] * 4
 
 
@@ -152,7 +152,7 @@ def test_bad_partitions_name_the_cause(partition, clients, message):
 @pytest.mark.parametrize("partition", ["dirichlet:1", "labels:1"])
 def test_regression_cannot_be_divided_by_class(partition):
     with pytest.raises(InputError, match="regression"):
-        split(partition, 2, from_arrays((np.ones(20), np.linspace(0, 1, 20))))
+        split(partition, 2, from_objects((np.ones(20), np.linspace(0, 1, 20))))
 
 
 def test_every_listed_partition_with_a_number_runs():

@@ -3,11 +3,11 @@ import pickle
 import numpy as np
 import pytest
 
-from covey.data import federate, from_arrays
+from covey.data import federate, from_objects
 from covey.errors import InputError
 
 ROWS = np.arange(2000)
-NUMBERED = from_arrays((ROWS.astype(np.float32), ROWS % 5))
+NUMBERED = from_objects((ROWS.astype(np.float32), ROWS % 5))
 
 
 def pooled(partition, clients=1_000_000, dataset=NUMBERED, seed=0, **options):
@@ -63,7 +63,7 @@ def test_nobody_trains_on_held_out_data_and_it_has_the_clients_own_classes():
 
 
 def test_the_fingerprint_follows_the_draws():
-    tested = from_arrays((ROWS / 1, ROWS % 5), (ROWS[:5] / 1, ROWS[:5]))
+    tested = from_objects((ROWS / 1, ROWS % 5), (ROWS[:5] / 1, ROWS[:5]))
     variants = [
         ("pool:9", 50, 0),
         ("pool:8", 50, 0),
@@ -80,8 +80,8 @@ def test_the_fingerprint_follows_the_draws():
         *((spec, {}, "K must be a whole number") for spec in ("pool", "pool:0", "pool:5:", "pool:5:1:2")),
         ("pool:1601", {}, "more examples than the 1,600"),
         ("pool:5", {"clients": 10**12}, "100,000,000 at most"),
-        ("pool:5:1", {"dataset": from_arrays((ROWS, ROWS / 7))}, "for regression"),
-        ("pool:2:1", {"dataset": from_arrays(([1, 2, 3], [0, 0, 1])), "holdout": 0.5}, "only one example"),
+        ("pool:5:1", {"dataset": from_objects((ROWS, ROWS / 7))}, "for regression"),
+        ("pool:2:1", {"dataset": from_objects(([1, 2, 3], [0, 0, 1])), "holdout": 0.5}, "only one example"),
     ],
 )
 def test_mistakes_are_named(partition, options, message):

@@ -23,13 +23,15 @@ def run(source: PathLike | None = None, /, *, progress: bool = True, **settings:
     """Simulates a federation, and keeps it in the folder `out` (by default a new one under ./runs).
 
     `source` is a TOML file or a preset, which the keywords override; `covey list settings` names them all.
-    Three can also be objects:
+    Four can also be objects:
 
     - `model`: a `torch.nn.Module`, which is copied and left as it is, or a function that returns one.
-    - `data`: an `(x, y)` pair of arrays, or a list or dictionary of pairs, one for each client. `test` is
-      then the server's pair.
+    - `data`: an `(x, y)` pair, a PyTorch or Hugging Face data set or a data frame; a list or dictionary of
+      them, one for each client; or a function from a client's number to one. `test` is then the server's.
+    - `loss`: a function from what the model returns and the targets to the batch's mean loss.
     - `algorithm`: a recipe or a `Plan`.
 
+    `metrics` names functions of all the evaluated outputs and targets, which each evaluation logs.
     `callback` is called with each record of the event log, in a thread that never holds training up.
     """
     given = respelled(settings)
@@ -39,7 +41,7 @@ def run(source: PathLike | None = None, /, *, progress: bool = True, **settings:
 
 
 def _run(source: PathLike | None, given: Values, progress: bool, ranks: MpiEngine | None) -> Result:
-    if source is None and given.keys() <= {"out", "callback", *PLACEMENT}:
+    if source is None and given.keys() <= {"out", "callback", "metrics", *PLACEMENT}:
         source = "demo"
     base, given, folder = opened(source, given)
     if networked := sorted(given.keys() & set(NETWORK)):
@@ -74,7 +76,7 @@ def resume(folder: PathLike, /, *, progress: bool = True, **settings: Any) -> Re
 
 def _resume(folder: PathLike, given: Values, progress: bool, ranks: MpiEngine | None) -> Result:
     found = RunFolder.existing(Path(folder))
-    if fixed := sorted(given.keys() - {*CHANGEABLE, *LOCATIONS, "algorithm", "test", "callback"}):
+    if fixed := sorted(given.keys() - {*CHANGEABLE, *LOCATIONS, "algorithm", "test", "callback", "metrics"}):
         raise InputError(
             f"{', '.join(fixed)} cannot be given on a resume, which can change only {', '.join(CHANGEABLE)}."
         )

@@ -11,7 +11,7 @@ from covey.core.batches import Batch
 from covey.core.local import Local
 from covey.core.plan import Plan
 from covey.core.schema import Shape
-from covey.data import FederatedData, federate, from_arrays, load, sharding
+from covey.data import FederatedData, federate, from_objects, load, sharding
 from covey.data.dataset import Dataset
 from covey.data.ready_made import load_ready_made
 from covey.errors import InputError, require, unknown
@@ -86,7 +86,9 @@ def planned(request: Request, settings: Settings, clients: int, active: int) -> 
         settings = settings.model_copy(update={"rounds": rounds})
     algorithm = request.algorithm
     PerSite.parse(settings.per_site)  # so that a mistake is reported before any wait
-    plan = algorithm if isinstance(algorithm, Plan) else build_plan(settings, algorithm, clients)
+    plan = (
+        algorithm if isinstance(algorithm, Plan) else build_plan(settings, algorithm, clients, request.loss)
+    )
     require(
         plan.schedule.per_round <= clients,
         f"per_round is {plan.schedule.per_round}, and there are only {clients} clients. "
@@ -141,7 +143,7 @@ def _data(request: Request, fleet: Fleet, dataset: Dataset | None) -> FederatedD
     if dataset is None and request.data is None:
         dataset = load(settings.data, label=settings.label, regression=settings.regression)
     elif dataset is None:
-        dataset = from_arrays(request.data, request.test, regression=settings.regression)
+        dataset = objects_of(request)
     return federate(
         dataset,
         clients=settings.clients,
@@ -149,6 +151,18 @@ def _data(request: Request, fleet: Fleet, dataset: Dataset | None) -> FederatedD
         seed=settings.seed,
         holdout=settings.holdout,
         speeds=lambda count: fleet.for_clients("client_{}".format, count).speeds(count),
+    )
+
+
+def objects_of(request: Request) -> Dataset:
+    settings = request.settings
+    return from_objects(
+        request.data,
+        request.test,
+        label=settings.label,
+        regression=settings.regression,
+        clients=settings.clients,
+        aside=[(settings.partition or "").partition("column:")[2]],
     )
 
 
@@ -161,6 +175,7 @@ def _defaults(settings: Settings, data: FederatedData) -> dict[str, Any]:
         "model": settings.model or ("cnn" if images else "mlp"),
         "loss": settings.loss or ("cross-entropy" if data.classes else "squared-error"),
     }
+    require(shape or not settings.normalize, "normalize needs one input, and the examples have several.")
     if settings.normalize and not (settings.mean and settings.std):
         mean, std = data.channel_statistics()
         resolved |= {"mean": settings.mean or mean, "std": settings.std or std}
@@ -179,6 +194,12 @@ def _check(local: Local, settings: Settings, data: FederatedData) -> None:
             "The targets are quantities, so there is no accuracy to stop on. Drop target_accuracy.",
         )
         require(settings.conformal is None, "Conformal sets need classes, and the targets are quantities.")
+    if data.training.pool.x.dtype.names:
+        require(
+            not (local.crop or local.flip or local.mean or local.std or settings.synthetic),
+            "crop, flip, mean, std and synthetic need one input, and the examples have several. Drop them.",
+        )
+        return
     require(
         len(shape) >= 2 or not (local.crop or local.flip),
         f"crop and flip need images, and each example has shape {shape}. Drop them.",
@@ -198,6 +219,9 @@ def model_of(settings: Settings, given: Any, input_shape: Shape, outputs: int) -
             "norm and stem apply to built-in models only. Drop them, and build your model as you want it.",
         )
         return settings, name if given is None else given
+    require(
+        input_shape, "The examples have several inputs, and a built-in model takes one. Give your own model."
+    )
     name = _built_in(name)
     network = describe_network(name, input_shape, outputs, settings.norm, settings.norm_groups, settings.stem)
     defaults = {"norm": settings.norm or MODELS[name].norm, "stem": settings.stem or MODELS[name].stem}

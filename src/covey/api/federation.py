@@ -13,9 +13,11 @@ from covey.api.request import gather
 from covey.api.result import Result
 from covey.api.server_data import NO_DATA
 from covey.api.serving import DEFAULT_LISTEN, launch_server
+from covey.core.local import OwnLoss
 from covey.core.plan import Plan
 from covey.errors import require
 from covey.learners.frameworks import framework_named
+from covey.loading import own_loss
 from covey.network.invitation import Invitation
 from covey.network.protocol import split_address
 from covey.network.registry import Invited, Registry
@@ -62,6 +64,7 @@ def join(
     label: str | None = None,
     model: Any = None,
     algorithm: str | Recipe | Plan | None = None,
+    loss: str | OwnLoss | None = None,
     out: PathLike | None = None,
     share: Collection[str] = (),
     samples: PathLike | None = None,
@@ -75,9 +78,10 @@ def join(
 ) -> SiteResult:
     """Trains as one site until the run ends, and keeps its state and the final model in `out`.
 
-    `data` is a path or an `(x, y)` pair, and `test` the site's held-out pair. `model` and `algorithm` are
-    needed if the server's are not built in. `share` names what the site agrees to send besides updates and
-    metrics. It gives up after `patience` seconds without a server, or never. `framework` is torch, mindspore
+    `data` is a path, an `(x, y)` pair or a data set, and `test` the site's held-out data. `model`,
+    `algorithm` and `loss` are needed if the server's are not built in. `share` names what the site agrees to
+    send besides updates and metrics.
+    It gives up after `patience` seconds without a server, or never. `framework` is torch, mindspore
     or jax, and `names` gives the server's names for any layers of such a model that cannot be matched.
     """
     credential = Invitation.read(Path(invitation).expanduser())
@@ -87,7 +91,7 @@ def join(
     require(patience is None or patience >= 0, f"patience must be 0 seconds or more, not {patience}.")
     library = framework_named(framework)
     library.require_installed()
-    given = {"model": model, "algorithm": algorithm}
+    given = {"model": model, "algorithm": algorithm, "loss": loss}
     own = given | anchored({key: value for key, value in given.items() if isinstance(value, str)}, Path.cwd())
     recipe = named_recipe(own["algorithm"]) if isinstance(algorithm, str) else algorithm
     folder = SiteFolder(Path(out or Path("sites", credential.name)).expanduser().absolute(), credential)
@@ -108,6 +112,7 @@ def join(
         label,
         own["model"],
         recipe,
+        own_loss(own["loss"]),
         os.fspath(samples) if samples else None,
         consent,
         library,

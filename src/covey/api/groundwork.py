@@ -18,6 +18,7 @@ from covey.runs.files import write_atomically
 from covey.runs.folder import RunFolder, secret_of
 from covey.runs.identity import Identity, described, original_weights, outline
 from covey.runs.settings import Settings
+from covey.runs.starting import started_from
 from covey.runs.trees import load_tree, save_tree
 from covey.simulation.costs import typical_costs
 from covey.simulation.fleet import Fleet
@@ -44,7 +45,8 @@ class Groundwork:
 
     def server(self, sizes: Array, fleet: Fleet, memory: Array, folder: RunFolder | None) -> Server:
         plan, seed = self.experiment.plan, self.experiment.settings.seed
-        flow = self.model.flow if self.model.feeding.input_dtype.is_floating_point else None
+        real = self.model.feeding.input_dtype.is_floating_point and not self.model.blank.dtype.names
+        flow = self.model.flow if real else None
         aids = Aids(typical_costs(plan, self.schema, fleet, sizes), flow)
         secret = secret_of(folder) if plan.privacy else None
         return Server(plan, self.schema, self.identity.weights, sizes, seed, memory, aids, secret)
@@ -67,12 +69,14 @@ class Groundwork:
 
 def lay_groundwork(experiment: Experiment, resumed: RunFolder | None) -> Groundwork:
     # Imported only now, so that mistakes are reported at once and the workers import it meanwhile.
+    from covey.learners.torch.isolation import seeded
     from covey.learners.torch.source import ModelSource
     from covey.learners.torch.survey import check_devices, probe, survey
 
     settings, data, plan = experiment.settings, experiment.data, experiment.plan
     check_devices(settings.device)
-    batch, view = experiment.trial_batch(), plan.view
+    with seeded(0):  # a data set may have random transforms
+        batch, view = experiment.trial_batch(), plan.view
     fresh = bool(settings.mask_from) and settings.restart == "fresh"
     source = ModelSource(experiment.model, data.input_shape, data.outputs, settings.seed + fresh)
     model, weights = survey(
@@ -81,8 +85,13 @@ def lay_groundwork(experiment: Experiment, resumed: RunFolder | None) -> Groundw
     schema, trial = plan.schema_for(model.schema), prepare(batch[0], plan.local)
     if settings.mask_from and not fresh:
         weights = original_weights(RunFolder.existing(Path(settings.mask_from)), schema)
+    began = bool(resumed and (resumed.start.exists() or resumed.checkpoint.exists()))
+    if settings.start_from and not began:
+        require(not settings.mask_from, "start_from and mask_from both give starting weights. Keep one.")
+        weights, notices = started_from(settings.start_from, schema, weights)
+        model = replace(model, notices=(*model.notices, *notices))
     prints = data.fingerprint(), experiment.fleet.fingerprint()
-    if resumed and (resumed.start.exists() or resumed.checkpoint.exists()):
+    if resumed and began:
         identity = Identity(**load_tree(resumed.start))
         identity.require_same_inputs(settings, *prints, plan, schema)
         identity.require_same_outputs(probe(model, identity.weights, trial), schema)

@@ -11,13 +11,14 @@ import numpy as np
 
 from covey.algorithms import Recipe
 from covey.api.experiment import model_of
+from covey.core.local import OwnLoss
 from covey.core.plan import Plan
-from covey.data import Dataset, from_arrays, load
+from covey.data import Dataset, from_objects, load
 from covey.errors import InputError, require
 from covey.learners.frameworks import Framework, Hosting
 from covey.network import site_data
 from covey.network.agreement import CLASS_NAMES, READY_MADE, accept, disclosure
-from covey.network.description import agrees, require_same_model, schema_of
+from covey.network.description import agrees, frozen_digest, require_same_model, schema_of
 from covey.network.protocol import Description, Profile, Terms
 from covey.network.site_folder import SiteFolder
 from covey.network.workbench import Workbench
@@ -49,6 +50,7 @@ class Premises:
     label: str | None
     model: Any
     algorithm: Recipe | Plan | None
+    loss: OwnLoss | None
     samples: str | None
     share: Collection[str]
     framework: Framework
@@ -68,7 +70,7 @@ class Premises:
                 )
                 dataset = load(os.fspath(self.data), label=self.label, regression=regression)
             else:
-                dataset = from_arrays(self.data, self.test, regression=regression)
+                dataset = from_objects(self.data, self.test, label=self.label, regression=regression)
             require(not dataset.natural, "The data holds several clients'. Give one site's folder or arrays.")
             self._dataset = regression, dataset
         return self._dataset[1]
@@ -108,7 +110,7 @@ class Premises:
         return self._bench[1].model.load(self.folder.run.model)
 
     def _agreed(self, terms: Terms) -> tuple[Settings, Plan]:
-        settings, plan = accept(terms, self.algorithm)
+        settings, plan = accept(terms, self.algorithm, self.loss)
         require(
             settings.model != ELSEWHERE or self.model is not None,
             "The server trains a model of its own, and cannot send code. Get it from the operator, and "
@@ -154,8 +156,21 @@ class Premises:
             Hosting(own, schema, problem.outputs, batch, plan, settings.seed, self.device, fits, self.names)
         )
         require_same_model(model, description)
+        frozen = {} if plan.send_frozen else model.frozen()
+        require(
+            frozen_digest(frozen) == description.frozen,
+            "The model's frozen tensors differ from the server's, which are not sent. Load the same "
+            "pretrained weights, or ask the operator to set send_frozen=true.",
+        )
         return Workbench(
-            plan, plan.schema_for(schema), model, self.device, data, self.folder, settings.eval_batch_size
+            plan,
+            plan.schema_for(schema),
+            model,
+            self.device,
+            data,
+            self.folder,
+            settings.eval_batch_size,
+            frozen,
         )
 
 

@@ -5,6 +5,8 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+from covey.api.assessment import Assessor
+from covey.api.baselines import Baselines
 from covey.api.experiment import Experiment, prepare_experiment
 from covey.api.groundwork import last_checkpoint, lay_groundwork, occupy, reserve
 from covey.api.placement import as_coordinated, check_placement, open_engine
@@ -69,7 +71,10 @@ def launch(
             server, engine, store, fleet, settings.server_gflops, data.name, ground.block_size
         )
         show = display.show if display else lambda record: None
-        summary = Session(settings, data, folder, simulator, engine, store, show, began, saved).run(
+        assessor = Assessor(
+            settings, data, request.metrics, Baselines(ground) if settings.baselines else None
+        )
+        summary = Session(assessor, folder, simulator, engine, store, show, began, saved).run(
             _census(data), notices
         )
     return Result(folder.path, summary, model.load)

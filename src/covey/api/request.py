@@ -1,14 +1,16 @@
 """What the user asked for: checked settings, and any Python objects that stand in for some of them."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from covey.algorithms import ALGORITHMS, Recipe
+from covey.core.local import OwnLoss
 from covey.core.plan import Plan
 from covey.errors import InputError, require
+from covey.loading import own_loss
 from covey.runs.configuration import Values, anchored, overridden, respelled, validated
 from covey.runs.planning import plan_settings
 from covey.runs.recipes import named_recipe
@@ -20,7 +22,7 @@ _ADDED_TO_PLANS = [
     "mask_from",
     *(n for n in NAMES if group_of(n) in ("Parts", "Synthetic shuffling")),
 ]
-_OBJECTS = ("algorithm", "model", "data")
+_OBJECTS = ("algorithm", "model", "data", "loss")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Request:
     data: Any = None
     test: Any = None
     callback: Callable[[dict[str, Any]], object] | None = None
+    loss: OwnLoss | None = None
+    metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
 
 
 def gather(base: Values, given: Values) -> Request:
@@ -38,6 +42,12 @@ def gather(base: Values, given: Values) -> Request:
     given = respelled(given)
     test, callback = given.pop("test", None), given.pop("callback", None)
     require(callback is None or callable(callback), "callback is a function, which is given each event.")
+    metrics = given.pop("metrics", None) or {}
+    require(
+        isinstance(metrics, Mapping) and all(isinstance(k, str) and callable(f) for k, f in metrics.items()),
+        "metrics is a dictionary from names to functions of the outputs and the targets.",
+    )
+    given = {key: value for key, value in given.items() if value is not None or key not in _OBJECTS}
     if test is not None and (base | given).get("listen"):
         given.setdefault("data", test)  # a real server needs no other
     objects = {key: given[key] for key in _OBJECTS if not isinstance(given.get(key, ""), str | os.PathLike)}
@@ -63,4 +73,7 @@ def gather(base: Values, given: Values) -> Request:
     else:
         require(callable(algorithm), f"An algorithm is a name, a recipe or a Plan, not {algorithm!r}.")
     settings = validated(values, None if isinstance(algorithm, Plan) else algorithm)
-    return Request(settings, algorithm, objects.get("model"), objects.get("data"), test, callback)
+    loss = own_loss(objects.get("loss", settings.loss))
+    return Request(
+        settings, algorithm, objects.get("model"), objects.get("data"), test, callback, loss, metrics
+    )

@@ -6,7 +6,7 @@ import numpy as np
 
 from covey.api.request import Request
 from covey.core.examples import Examples
-from covey.data import FederatedData, from_arrays, load
+from covey.data import FederatedData, from_objects, load
 from covey.data.dataset import Shares
 from covey.data.groups import Groups
 from covey.errors import require
@@ -64,7 +64,9 @@ def server_data(request: Request) -> ServerData:
     if request.data is None:
         dataset = load(settings.data, label=settings.label, regression=settings.regression, testing=True)
     else:
-        dataset = from_arrays(request.data, request.test, regression=settings.regression)
+        dataset = from_objects(
+            request.data, request.test, label=settings.label, regression=settings.regression
+        )
     problem = _with_classes(problem_of(dataset), classes)
     require(
         settings.input_shape in ((), problem.input_shape),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.api.assessment import Assessor
 from covey.api.experiment import experiment_on, fleet_of, planned, require_model_name
 from covey.api.groundwork import Groundwork, last_checkpoint, lay_groundwork, occupy, reserve, write_config
 from covey.api.interrupts import Interrupts
@@ -100,7 +101,14 @@ def launch_server(request: Request, folder: RunFolder | None, resuming: bool, pr
         }
         show = display.show if display else lambda record: None
         session = Session(
-            settings, data, folder, coordinator, engine, store, show, time.perf_counter(), saved
+            Assessor(settings, data, request.metrics),
+            folder,
+            coordinator,
+            engine,
+            store,
+            show,
+            time.perf_counter(),
+            saved,
         )
         del ground, saved  # each holds a model
         try:
@@ -115,6 +123,7 @@ def _checked(settings: Settings) -> int:
         raise InputError("Say how many sites to wait for, as in --clients 3.")
     require(settings.min_clients <= settings.clients, "min_clients cannot exceed --clients.")
     require(not settings.faulty, "faulty belongs to simulations. Drop it.")
+    require(not settings.baselines, "baselines needs everyone's data, so it belongs to simulations. Drop it.")
     require(
         not settings.normalize or (settings.mean and settings.std),
         "normalize needs the training data, which a real server lacks. Set mean and std.",
@@ -167,7 +176,8 @@ def _founders(
     settings = ground.experiment.settings
     ground.write(folder, None)
     gateway.terms = terms_of(settings, ground.experiment.plan, knows_classes=True, asks_problem=False)
-    gateway.seats.describe(describe_model(ground.model, gateway.terms, known.problem))
+    unsent = {} if ground.experiment.plan.send_frozen else ground.frozen
+    gateway.seats.describe(describe_model(ground.model, gateway.terms, known.problem, unsent))
     if not folder.founders.exists():
         seats = lobby.await_sites(gateway.seats, settings.clients or 0, say)
         save_tree(folder.founders, [vars(Member.of(s.name, s.profile, settings.memory_mb)) for s in seats])

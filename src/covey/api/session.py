@@ -7,23 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from covey.api.assessment import Assessor
 from covey.api.interrupts import Interrupts
 from covey.api.ledger import Ledger
 from covey.core.books import notice
 from covey.core.driver import Driver
 from covey.core.events import Status
-from covey.data import FederatedData
 from covey.reports import render_report
 from covey.runs import accounting, log
 from covey.runs.files import write_atomically
 from covey.runs.folder import RunFolder
 from covey.runs.log import EventLog, Record, read_events
-from covey.runs.settings import Settings
 from covey.runs.store import ClientStore
 from covey.runs.trees import save_tree
-from covey.simulation.calibration import calibrate
 from covey.simulation.engines.base import Engine
-from covey.simulation.evaluation import Evaluator
+from covey.simulation.evaluation import Evaluation, Evaluator
 
 _LEAST_CHECKPOINT_GAP = 2.0
 _WORK_PER_CHECKPOINT = 50  # seconds of work for each second of checkpointing
@@ -35,8 +33,7 @@ class Session:
 
     def __init__(
         self,
-        settings: Settings,
-        data: FederatedData,
+        assessor: Assessor,
         folder: RunFolder,
         driver: Driver,
         engine: Engine,
@@ -45,7 +42,9 @@ class Session:
         began: float,
         saved: dict[str, Any],
     ) -> None:
-        self._settings, self._data, self._folder = settings, data, folder
+        self._assessor, self._folder = assessor, folder
+        self._settings, self._data = assessor.settings, assessor.data
+        self._latest: Evaluation | None = None
         self._driver, self._engine, self._store, self._show = driver, engine, store, show
         self._interrupts = Interrupts()
         self._clients = len(driver.server.roster.active)  # at the start, as the noise was calibrated for
@@ -122,14 +121,16 @@ class Session:
             self._evaluate()
         with self._interrupts.allowed():
             evaluator = self._evaluator()
-            weights, calibration = evaluator.weights, self._calibration(evaluator)
+            weights, final = evaluator.weights, self._latest or evaluator.evaluate()
         self._folder.write_model(weights)
         for client in np.flatnonzero(server.roster.trained).tolist() if server.schema.local else ():
             if own := evaluator.local_layers(client):
                 self._folder.write_local_layers(client, own)
         self._record(driver.hand_out(weights, bool(self._data.test), self._interrupts.allowed))
-        if (held_out := driver.held_out()) and held_out.examples:
+        if driver.held_out():
             self._evaluate()  # again, now that the sites have scored the final model
+        with self._interrupts.allowed():
+            findings = self._assessor.closing(final, driver.held_out(), server.rounds)
         if compact := server.plan.view.compact(server.schema, server.state.view, weights):
             save_tree(self._folder.compact, compact)
         ledger.wall_seconds = time.perf_counter() - self._began
@@ -141,7 +142,7 @@ class Session:
             "bytes_down": driver.books.totals.bytes_down,
             "parameters": server.schema.parameters,
             "stopped_by": stopped_by,
-            **calibration,
+            **findings,
             **accounting.spent(server.plan, self._clients, server.exposure),
         }
         page = render_report(read_events(self._folder.events), self._settings.flat(), log.finite(summary))
@@ -151,10 +152,11 @@ class Session:
     def _evaluate(self) -> None:
         began, server = time.perf_counter(), self._driver.server
         with self._interrupts.allowed():
-            result = self._evaluator().evaluate()
-        scores = self._ledger.note_evaluation(
-            server.rounds, replace(result, held_out=self._driver.held_out() or result.held_out)
-        )
+            result = self._latest = self._evaluator().evaluate()
+        reported = sum(self._driver.held_out().values(), result.held_out)
+        scores = self._ledger.note_evaluation(server.rounds, replace(result, held_out=reported))
+        if own := self._assessor.own(result.on_test or result.on_held_out):
+            scores["metrics"] = own
         self._record([{"event": "evaluation", **self._driver.books.position(self._driver.now), **scores}])
         self._record(
             self._driver.books.observations(
@@ -166,12 +168,6 @@ class Session:
     def _evaluator(self) -> Evaluator:
         server, data = self._driver.server, self._data
         return Evaluator(self._engine, server, self._store, data, self._settings.eval_batch_size)
-
-    def _calibration(self, evaluator: Evaluator) -> dict[str, Any]:
-        miss_rate = self._settings.conformal
-        return (
-            {} if miss_rate is None else {"conformal": calibrate(evaluator, miss_rate, self._settings.seed)}
-        )
 
     def _record(self, records: list[Record]) -> None:
         records = records + [self._notice(message) for message in self._engine.notices]

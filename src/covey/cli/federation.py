@@ -86,6 +86,7 @@ def join(
         str | None, _option("MODEL", "NAME", "file.py:factory, if the server's is not built in.")
     ] = None,
     algorithm: Annotated[str | None, _option("ALGORITHM", "NAME", "The same for the algorithm.")] = None,
+    loss: Annotated[str | None, _option("LOSS", "NAME", "The same for the loss.")] = None,
     out: Annotated[
         str | None, _option("OUT", "FOLDER", "For state and the final model; sites/NAME by default.")
     ] = None,

@@ -8,6 +8,7 @@ import numpy as np
 from covey.core import seeds
 from covey.core.examples import Array, Examples
 from covey.core.local import Local
+from covey.core.records import for_each_input
 
 Batch = tuple[Array, Array]
 
@@ -62,13 +63,16 @@ def measuring_batch(examples: Examples, seed: int) -> Array:
 
 def prepare(x: Array, local: Local) -> Array:
     """Scales 8-bit inputs to [0, 1], then normalises along the axis after the batch's."""
-    if x.dtype == np.uint8:
-        x = np.divide(x, np.float32(255), dtype=np.float32)
+    x = for_each_input(scaled, x)
     if local.mean or local.std:
         shape, dtype = (-1, *[1] * (x.ndim - 2)), np.result_type(x.dtype, np.float32)
         mean, std = np.array(local.mean or 0, dtype), np.array(local.std or 1, dtype)
         x = (x - mean.reshape(shape)) / std.reshape(shape)
     return x
+
+
+def scaled(x: Array) -> Array:
+    return np.divide(x, np.float32(255), dtype=np.float32) if x.dtype == np.uint8 else x
 
 
 def augment(x: Array, local: Local, rng: np.random.Generator) -> Array:

@@ -21,7 +21,7 @@ from covey.core.learner import (
     Learner,
     Lesson,
     Score,
-    StackingLearner,
+    SimulatingLearner,
     Trained,
 )
 from covey.core.memory import (
@@ -85,7 +85,7 @@ def perform(
 
 
 def perform_together(
-    plan: Plan, schema: Schema, learner: StackingLearner, work: Sequence[tuple[Task, ClientData, State]]
+    plan: Plan, schema: Schema, learner: SimulatingLearner, work: Sequence[tuple[Task, ClientData, State]]
 ) -> Iterator[Finished]:
     """The same for several training tasks, whose lessons the learner takes at once. They end in any order."""
     courses = [_course(plan, schema, learner, *one, None) for one in work]

@@ -48,9 +48,9 @@ class Driver(ABC):
     def checkpointed(self) -> None:  # noqa: B027
         """The last snapshot is safe."""
 
-    def held_out(self) -> Score | None:
-        """What clients have reported on their held-out data, if the server cannot evaluate there itself."""
-        return None
+    def held_out(self) -> dict[str, Score]:
+        """What each client has reported on its held-out data, if the server cannot evaluate there itself."""
+        return {}
 
     def hand_out(self, weights: Tensors, measured: bool, idle: Idle) -> list[Record]:
         """Gives the clients the final model. `measured` is whether the server had inputs to try it on."""

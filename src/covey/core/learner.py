@@ -163,7 +163,11 @@ class Learner(Protocol):
         ...
 
 
-class StackingLearner(Learner, Protocol):
+class SimulatingLearner(Learner, Protocol):
+    def assess(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> tuple[Score, list[Array]]:
+        """The score, and each batch's outputs."""
+        ...
+
     def train_together(self, lessons: Sequence[Lesson]) -> Iterator[tuple[int, Trained]]:
         """Each lesson's position and result, in a fixed order. A result is valid until the next is drawn."""
         ...

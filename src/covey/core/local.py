@@ -1,13 +1,15 @@
 """How a client trains."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from covey.core.rates import LrSchedule
 from covey.errors import require, unknown
 
 Loss = Literal["cross-entropy", "binary-cross-entropy", "squared-error"]
+OwnLoss = Callable[[Any, Any], Any]  # from what the model returns and the targets, a batch's mean loss
 LocalOptimizer = Literal["sgd", "adam"]
 Validation = Literal["off", "fallback", "best"]
 
@@ -31,7 +33,7 @@ class Local:
     clip: float | None = None
     keep_optimizer: bool = False
     lr_schedule: LrSchedule = field(default_factory=LrSchedule)
-    loss: Loss = "cross-entropy"
+    loss: Loss | OwnLoss = "cross-entropy"
     crop: int = 0  # pixels of zero padding for a random crop
     flip: bool = False
     mean: tuple[float, ...] = ()  # one for all channels, or one each
@@ -47,7 +49,7 @@ class Local:
             ("loss", Loss),
             ("validate_locally", Validation),
         ):
-            if getattr(self, name) not in get_args(choices):
+            if getattr(self, name) not in get_args(choices) and not (name == "loss" and callable(self.loss)):
                 raise unknown(name, str(getattr(self, name)), get_args(choices))
         require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}.")
         require(self.epochs >= 1, f"Local epochs must be at least 1, not {self.epochs}.")

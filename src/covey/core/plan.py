@@ -27,7 +27,8 @@ class Plan:
     """With `error_feedback`, a client adds what its last upload left out to its next change.
 
     With `downlink_changes`, it gets the change against the model that it already holds. `local_layers` stay
-    with each client. Under `privacy`, the weighting is always uniform.
+    with each client. Under `privacy`, the weighting is always uniform. Without `send_frozen`, each client
+    takes the frozen tensors from its own copy of the model.
     """
 
     schedule: Schedule
@@ -45,6 +46,7 @@ class Plan:
     stages: Sequence[Stage] = ()
     local_layers: Layers | None = None
     privacy: Privacy | None = None
+    send_frozen: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rules", tuple(self.rules))

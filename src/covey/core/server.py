@@ -85,7 +85,7 @@ class Server:
         self.roster = Roster(examples, memory)
         self.intake = Intake(plan, schema, population.weight_of(plan, self.roster))
         self._frozen = {name: weights[name] for name in schema.names(Role.FROZEN)}
-        self._outlet = Outlet(plan, schema, self._frozen, seed)
+        self._outlet = Outlet(plan, schema, self._frozen if plan.send_frozen else {}, seed)
 
         self.state = first_version(plan, schema, weights, seed, aids or Aids())
         self.version = self.rounds = self.accepted = self.draws = 0
@@ -132,7 +132,7 @@ class Server:
         if ticket.stage != TRAINING:
             task = self.prelude.task(ticket, self.state)
             # A stage that is sent the model needs all of it.
-            frozen = present({FROZEN: plain(self._frozen if task.fields else {})})
+            frozen = present({FROZEN: plain(self._outlet.frozen if task.fields else {})})
             return replace(task, fields=task.fields | frozen)
         return self._outlet.task(
             ticket, self._published[ticket.version], self.prelude.gifts_for(ticket.client), held or {}

@@ -75,6 +75,10 @@ def federate(
     data = FederatedData(
         str(chosen), training, evaluation, test, dataset.classes, given.names if given else None
     )
+    if given and test is not None and not trainable.all():
+        owners = np.empty(len(trainable), np.int64)
+        owners[given.rows.rows] = given.rows.owners
+        data = replace(data, test_owners=owners[test_rows])
     return replace(data, notices=(*notices, *_empty_client_notices(data)))
 
 

@@ -27,6 +27,7 @@ class FederatedData:
     names: Array | None = None
     notices: tuple[str, ...] = ()
     ready_made: Shares | None = None  # synthetic samples
+    test_owners: Array | None = None  # each test example's client, if it was drawn from one
 
     @property
     def clients(self) -> int:
@@ -47,6 +48,10 @@ class FederatedData:
     @property
     def input_shape(self) -> tuple[int, ...]:
         return tuple(self.training.pool.x.shape[1:])
+
+    def quantities(self, values: Array) -> Array:
+        """Targets or predictions of a regression, in the user's units."""
+        return values
 
     def name(self, client: int) -> str:
         return f"client_{client}" if self.names is None else str(self.names[client])

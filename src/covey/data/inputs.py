@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from covey.core.examples import Array, Inputs
+from covey.core.records import fields_of, for_each_input
 from covey.data.arrays.lazy import Lazy, chunks
 from covey.data.raw import Part
 from covey.errors import InputError
@@ -18,12 +19,15 @@ def with_checked_inputs(part: Part) -> Part:
     if part.checked:
         return part
     x = part.x
-    if x.dtype.kind not in "biuf":
-        raise InputError(f"The inputs of {part.origin} are {x.dtype}, not real numbers. Encode them as such.")
+    for dtype in (x.dtype[name].base for name in x.dtype.names) if x.dtype.names else [x.dtype]:
+        if dtype.kind not in "biuf":
+            raise InputError(
+                f"The inputs of {part.origin} are {dtype}, not real numbers. Encode them as such."
+            )
     if not math.prod(x.shape):
         raise InputError(f"The inputs of {part.origin} have shape {x.shape}. Give each example a value.")
     x = _standard(x) if isinstance(x, np.ndarray) else _Standardised(x)
-    if x.dtype.kind == "f":
+    if x.dtype.kind in "fV":
         require_finite(x, "inputs", part.origin)
     return replace(part, x=x, checked=True)
 
@@ -37,6 +41,11 @@ def common_type(parts: Sequence[Part]) -> np.dtype[Any]:
                 f"Examples have shape {part.x.shape[1:]} in {part.origin} but {first.shape[1:]} in "
                 f"{parts[0].origin}. Give every example the same shape."
             )
+        if (part.x.dtype.names or first.dtype.names) and part.x.dtype != first.dtype:
+            raise InputError(
+                f"The inputs are {part.x.dtype} in {part.origin} but {first.dtype} in {parts[0].origin}. "
+                "Give all the same names, order, types and shapes."
+            )
         if (part.x.dtype == np.uint8) != (first.dtype == np.uint8):
             raise InputError(
                 f"Inputs are {part.x.dtype} in {part.origin} but {first.dtype} in {parts[0].origin}, and "
@@ -47,9 +56,10 @@ def common_type(parts: Sequence[Part]) -> np.dtype[Any]:
 
 def require_finite(values: Inputs, what: str, origin: str) -> None:
     for start, chunk in chunks(values):
-        finite = np.isfinite(chunk)
+        inputs = fields_of(chunk).values() if chunk.dtype.names else [chunk]
+        finite = np.all([np.isfinite(one).reshape(len(chunk), -1).all(axis=1) for one in inputs], axis=0)
         if not finite.all():
-            row = start + int(np.argmin(finite.reshape(len(finite), -1).all(axis=1)))
+            row = start + int(np.argmin(finite))
             raise InputError(
                 f"The {what} of {origin} have NaN or infinity in row {row} (counting from 0). "
                 "Fill in or remove such rows."
@@ -66,9 +76,23 @@ class _Standardised(Lazy):
     def read(self, rows: Array) -> Array:
         return _standard(self._stored[rows])
 
+    def digest(self) -> str:
+        return (
+            self._stored.digest()
+            if isinstance(self._stored, Lazy) and not self._stored.steady
+            else super().digest()
+        )
+
 
 def _standard(x: Array) -> Array:
-    x = x[:, None] if x.ndim == 1 else x
+    if (
+        x.dtype.names
+    ):  # the model takes each input in the shape and, if it is true or false, the type that it has
+        return for_each_input(lambda one: one if one.dtype == bool else _typed(one), x)
+    return _typed(x[:, None] if x.ndim == 1 else x)
+
+
+def _typed(x: Array) -> Array:
     if x.dtype == np.uint8:
         x, dtype = _channels_first(x), "u1"
     elif x.dtype.kind == "f":

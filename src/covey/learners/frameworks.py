@@ -30,6 +30,10 @@ class Model(Protocol):
         """A new module with the weights in that file."""
         ...
 
+    def frozen(self) -> Tensors:
+        """The module's own frozen tensors."""
+        ...
+
     def learner(self, device: str, frozen: Tensors) -> Learner: ...
 
 
@@ -68,6 +72,8 @@ class Framework:
                 isinstance(s, SyntheticShuffle) and s.source != "ready-made" for s in plan.stages
             ),
             OWN_SLICES: plan.view.cuts_channels and not built_in,
+            OWN_LOSS: callable(plan.local.loss),
+            OWN_FROZEN: not plan.send_frozen,
         }
         for need in (need for need, needed in needs.items() if needed):
             require(
@@ -82,11 +88,12 @@ class Framework:
 
 
 SKETCHES, GENERATORS, OWN_SLICES = "sketched layers", "a generator of samples", "slices of your own model"
+OWN_LOSS, OWN_FROZEN = "a loss of your own", "frozen tensors from your own model"
 
 FRAMEWORKS = {
     framework.name: framework
     for framework in (
-        Framework("torch", ("torch",), frozenset({SKETCHES, GENERATORS, OWN_SLICES})),
+        Framework("torch", ("torch",), frozenset({SKETCHES, GENERATORS, OWN_SLICES, OWN_LOSS, OWN_FROZEN})),
         Framework("mindspore", ("mindspore",)),
         Framework("jax", ("jax", "flax")),
     )

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import is_dataclass, replace
 
 from covey.algorithms import ALGORITHMS, Recipe
+from covey.core.local import OwnLoss
 from covey.core.plan import Plan
 from covey.core.rates import LrSchedule
 from covey.errors import InputError, require
@@ -41,6 +42,7 @@ def terms_of(settings: Settings, plan: Plan, knows_classes: bool, asks_problem: 
     values = {name: value for name, value in settings.flat().items() if name not in _PRIVATE}
     values["algorithm"] = settings.algorithm if _built_in(settings.algorithm) else ELSEWHERE
     values["model"] = settings.model if settings.model in (*MODELS, None) else ELSEWHERE
+    values["loss"] = ELSEWHERE if callable(plan.local.loss) else plan.local.loss if settings.loss else None
     values["mask_from"] = settings.mask_from and ELSEWHERE
     values["synthetic"] = READY_MADE if ready_made_path(settings) else settings.synthetic
     return Terms(
@@ -52,7 +54,7 @@ def terms_of(settings: Settings, plan: Plan, knows_classes: bool, asks_problem: 
     )
 
 
-def accept(terms: Terms, own: Recipe | Plan | None) -> tuple[Settings, Plan]:
+def accept(terms: Terms, own: Recipe | Plan | None, loss: OwnLoss | None = None) -> tuple[Settings, Plan]:
     """At the site. Whatever the server sends, this imports nothing and opens no file."""
     values = dict(terms.settings)
     harmless = {
@@ -67,6 +69,14 @@ def accept(terms: Terms, own: Recipe | Plan | None) -> tuple[Settings, Plan]:
         require(
             allowed and name not in _PRIVATE, f"The server sent a value for {name} that a site does not take."
         )
+    if values.get("loss") == ELSEWHERE and not isinstance(own, Plan):
+        require(
+            loss,
+            "The server has a loss of its own, and cannot send code. Get it from the operator, and name it "
+            "with --loss file.py:function.",
+        )
+    else:
+        require(not loss, "The server's plan has its loss already. Leave yours out.")
     if own is None:
         require(
             _built_in(values.get("algorithm")),
@@ -78,7 +88,7 @@ def accept(terms: Terms, own: Recipe | Plan | None) -> tuple[Settings, Plan]:
         settings, plan = validated({name: v for name, v in values.items() if name in NAMES}, None), own
     else:
         settings = validated(values, own)
-        plan = build_plan(settings, own, settings.clients or 1)
+        plan = build_plan(settings, own, settings.clients or 1, loss)
     ours = _parts(plan)
     for place in terms.parts | ours:
         theirs, mine = terms.parts.get(place), ours.get(place)

@@ -60,7 +60,7 @@ class Coordinator(Driver):
         self._replay = deque(replay)
         self._entry: Entry | None = None
         self._offers: dict[int, Offer] = {}
-        self._scores: dict[int, Score] = {}
+        self._scores: dict[str, Score] = {}
         self._reception: Reception | None = None
         self._starved = False
         per_site = PerSite.parse(settings.per_site)
@@ -194,7 +194,7 @@ class Coordinator(Driver):
         flight.note(reply)
         flight.metrics["round_trip"] = entry["round_trip"]
         if score.examples:
-            self._scores[ticket.client] = score
+            self._scores[self._members[ticket.client].name] = score
             flight.metrics |= {"held_out_loss": score.loss, "held_out_accuracy": score.accuracy}
         if plan.downlink_changes and ticket.stage == TRAINING:
             projection = plan.view.projection(self.server.schema, ticket.selection)
@@ -214,8 +214,8 @@ class Coordinator(Driver):
             reception.waking = True
             self._seats.remind(entry["member"]["name"])
 
-    def held_out(self) -> Score:
-        return sum((self._scores[client] for client in sorted(self._scores)), Score())
+    def held_out(self) -> dict[str, Score]:
+        return {name: self._scores[name] for name in sorted(self._scores) if self._scores[name].examples}
 
     def hand_out(self, weights: Tensors, measured: bool, idle: Idle) -> list[Record]:
         names = [member.name for member in self._members if member.examples]
@@ -228,7 +228,7 @@ class Coordinator(Driver):
             self._say,
         )
         scores = farewell.hand_out(self.server, weights, self._members, self._live().time, idle)
-        self._scores = dict(enumerate(scores[name] for name in sorted(scores)))
+        self._scores = dict(scores)
         missing = [name for name in names if name not in scores]
         advice = f"Away without the final model: {listed(missing)}. `covey resume` offers it again."
         finished = [presence(name, "finished", self._live().time()) for name in scores]
@@ -253,12 +253,12 @@ class Coordinator(Driver):
             "now": self.now,
             "journal": self._journal.number + 1,
             "members": [vars(member) for member in self._members],
-            "scores": [(client, vars(score)) for client, score in self._scores.items()],
+            "scores": [(name, vars(score)) for name, score in self._scores.items()],
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.server.restore(saved["server"])
         self.books.restore(saved)
         self.now, self._members = saved["now"], [Member(**member) for member in saved["members"]]
-        self._scores = {client: Score(**score) for client, score in saved["scores"]}
+        self._scores = {name: Score(**score) for name, score in saved["scores"]}
         self._offers = {task: self._offer(ticket) for task, ticket in self.server.tickets.items()}

@@ -1,14 +1,18 @@
 """A model as data: written at the server, and compared with a site's own."""
 
+import hashlib
 import math
 
 import numpy as np
 
 from covey.core import seeds
+from covey.core.batches import scaled
 from covey.core.channels import ChannelGroup, ChannelMap, Member
 from covey.core.examples import Array
 from covey.core.learner import same_outputs
-from covey.core.schema import Role, Schema, Shape, TensorSpec, dtype_named
+from covey.core.records import for_each_input
+from covey.core.schema import Role, Schema, Shape, Tensors, TensorSpec, dtype_named
+from covey.data.arrays.lazy import digest
 from covey.data.naming import listed
 from covey.errors import InputError, require
 from covey.learners.frameworks import Model
@@ -17,7 +21,10 @@ from covey.network import protocol
 _PROBED_EXAMPLES = 4
 
 
-def describe_model(model: Model, terms: protocol.Terms, problem: protocol.Problem) -> protocol.Description:
+def describe_model(
+    model: Model, terms: protocol.Terms, problem: protocol.Problem, unsent: Tensors
+) -> protocol.Description:
+    """`unsent` has the frozen tensors that each site must bring."""
     schema = model.schema
     fields = ("shape", "role", "aliases", "multiply_adds", "outputs", "plain_layer")
     tensors = {
@@ -40,6 +47,7 @@ def describe_model(model: Model, terms: protocol.Terms, problem: protocol.Proble
             "forward_multiply_adds": schema.forward_multiply_adds,
             "groups": groups,
             "probe": _probe(model, schema, problem).tolist(),
+            "frozen": frozen_digest(unsent),
         }
     )
 
@@ -60,7 +68,7 @@ def schema_of(description: protocol.Description) -> Schema:
         for g in description.groups
     )
     example, classes = (
-        TensorSpec(problem.input_shape, dtype_named(problem.input_type)),
+        TensorSpec(problem.input_shape, problem.dtype),
         len(problem.classes or ()),
     )
     return Schema(
@@ -92,6 +100,11 @@ def require_same_model(model: Model, description: protocol.Description) -> None:
         )
 
 
+def frozen_digest(tensors: Tensors) -> str:
+    digests = "".join(digest(tensors[name].reshape(-1)) for name in sorted(tensors))
+    return hashlib.sha256(digests.encode()).hexdigest() if tensors else ""
+
+
 def agrees(model: Model, description: protocol.Description) -> bool:
     schema = schema_of(description)
     found, expected = _probe(model, schema, description.problem), np.array(description.probe)
@@ -100,7 +113,11 @@ def agrees(model: Model, description: protocol.Description) -> bool:
 
 def stand_in_inputs(problem: protocol.Problem) -> Array:
     """Shaped and typed like the real ones. Whole numbers are 0 or 1, which any embedding takes."""
-    noise, dtype = _noise("inputs", (_PROBED_EXAMPLES, *problem.input_shape)), dtype_named(problem.input_type)
+    return for_each_input(_stand_in, np.empty((_PROBED_EXAMPLES, *problem.input_shape), problem.dtype))
+
+
+def _stand_in(like: Array) -> Array:
+    noise, dtype = _noise("inputs", like.shape), like.dtype
     return ((noise + 1) * 128 if dtype == np.uint8 else noise > 0 if dtype.kind in "iub" else noise).astype(
         dtype
     )
@@ -120,8 +137,7 @@ def _probe(model: Model, schema: Schema, problem: protocol.Problem) -> Array:
                 )
                 noise = noise / 4 + positive
             weights[name] = np.asarray(noise, spec.dtype)
-    x = stand_in_inputs(problem)
-    x = x / np.float32(255) if x.dtype == np.uint8 else x
+    x = for_each_input(scaled, stand_in_inputs(problem))
     return model.outputs(weights, x).reshape(len(x), -1)
 
 

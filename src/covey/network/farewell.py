@@ -11,7 +11,7 @@ from covey.core.driver import Idle
 from covey.core.learner import Score
 from covey.core.messages import NO_TASK, Task
 from covey.core.packing import plain, present
-from covey.core.schema import Tensors
+from covey.core.schema import Role, Tensors
 from covey.core.server import Server
 from covey.data.naming import listed
 from covey.errors import InputError
@@ -39,6 +39,8 @@ class Farewell:
         self, server: Server, weights: Tensors, members: list[Member], now: Callable[[], float], idle: Idle
     ) -> dict[str, Score]:
         # A site needs the view's state to export its local layers as the server did the rest.
+        unsent = () if server.plan.send_frozen else server.schema.names(Role.FROZEN)
+        weights = {name: values for name, values in weights.items() if name not in unsent}
         fields = {MODEL: plain(weights), VIEW: plain(server.state.view if server.schema.local else {})}
         final = Task(FINAL, server.rounds, NO_TASK, 0, 0.0, fields=present(fields))
         offer, seats = Offer(final, wire.length(final), measure=not self.measured), self.seats

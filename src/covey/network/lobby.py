@@ -20,7 +20,7 @@ def await_problem(seats: Seats, count: int, say: Callable[[str], None]) -> Probl
         for seat in seats.all():
             if problem := seat.profile.problem:
                 targets = "classes" if problem.classes else f"{problem.outputs} quantities"
-                found.setdefault(f"shape {problem.input_shape} and {targets}", []).append(seat)
+                found.setdefault(f"{_form(problem)} and {targets}", []).append(seat)
         return found
 
     def differences() -> str:
@@ -38,8 +38,12 @@ def await_problem(seats: Seats, count: int, say: Callable[[str], None]) -> Probl
     targets = (
         f"the classes {listed(problem.classes, limit=20)}" if problem.classes else "quantities to predict"
     )
-    say(f"The sites have examples of shape {problem.input_shape}, and {targets}.")
+    say(f"The sites have examples of {_form(problem)}, and {targets}.")
     return problem
+
+
+def _form(problem: Problem) -> str:
+    return problem.form if problem.inputs else f"shape {problem.input_shape}"
 
 
 def await_sites(seats: Seats, count: int, say: Callable[[str], None]) -> list[Seat]:

@@ -7,11 +7,12 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from covey.core.learner import Score
 from covey.core.messages import NO_TASK, InvalidMessage
-from covey.core.schema import Role
+from covey.core.schema import Role, dtype_named
 from covey.errors import InputError
 
 VERSION = 1
@@ -69,6 +70,20 @@ class Problem(Message):
     input_type: TypeName
     outputs: Annotated[int, Field(ge=1, le=10**6)]
     classes: tuple[Word, ...] | None
+    # If there are several, each one's type and shape. `input_shape` is then empty.
+    inputs: Annotated[dict[Word, tuple[TypeName, Shape]], Field(max_length=1000)] = {}
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        fields = [(name, dtype_named(kind), shape) for name, (kind, shape) in self.inputs.items()]
+        return np.dtype(fields) if fields else dtype_named(self.input_type)
+
+    @property
+    def form(self) -> str:
+        several = ", ".join(
+            f"{name} ({kind} of shape {shape})" for name, (kind, shape) in self.inputs.items()
+        )
+        return several or f"{self.input_type} of shape {self.input_shape}"
 
 
 class Profile(Message):
@@ -115,6 +130,7 @@ class Description(Message):
     forward_multiply_adds: float
     groups: tuple[Group, ...]
     probe: list[list[float]]
+    frozen: Word = ""  # a digest of the frozen tensors, if sites must bring them
 
 
 class Order(Message):

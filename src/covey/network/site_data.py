@@ -17,7 +17,8 @@ def problem_of(dataset: Dataset) -> Problem:
     return Problem.model_validate(
         {
             "input_shape": x.shape[1:],
-            "input_type": x.dtype.name,
+            "input_type": "uint8" if x.dtype.names else x.dtype.name,
+            "inputs": {name: (x.dtype[name].base.name, x.dtype[name].shape) for name in x.dtype.names or ()},
             "outputs": outputs,
             "classes": dataset.classes,
         }
@@ -45,11 +46,10 @@ def split(dataset: Dataset, holdout: float, seed: int) -> tuple[Examples, Exampl
 def aligned(examples: Examples, dataset: Dataset, problem: Problem, what: str = "The data") -> Examples:
     """Classes are matched by name. Plain numbers count as positions among the server's classes."""
     own = problem_of(dataset)
-    forms = [f"{p.input_type} of shape {p.input_shape}" for p in (own, problem)]
     whole = {dtype_named(p.input_type).kind in "iu" and p.input_type != "uint8" for p in (own, problem)}
     require(
-        own.input_shape == problem.input_shape and len(whole) == 1,
-        f"{what} differs from the server's: an example is {forms[0]} here, and {forms[1]} there.",
+        own.input_shape == problem.input_shape and own.inputs == problem.inputs and len(whole) == 1,
+        f"{what} differs from the server's: an example is {own.form} here, and {problem.form} there.",
     )
     kinds = ["classes" if p.classes else f"{p.outputs} quantities" for p in (own, problem)]
     require(

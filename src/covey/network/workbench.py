@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from covey.core import messages
@@ -14,7 +14,7 @@ from covey.core.memory import edited
 from covey.core.messages import InvalidMessage, Reply, Task
 from covey.core.packing import from_plain
 from covey.core.plan import Plan
-from covey.core.schema import Role, Schema
+from covey.core.schema import Role, Schema, Tensors
 from covey.learners.frameworks import Model
 from covey.network.farewell import MODEL, VIEW
 from covey.network.site_folder import SiteFolder
@@ -33,6 +33,7 @@ class Workbench:
     data: ClientData
     folder: SiteFolder
     batch_size: int  # for evaluation
+    own_frozen: Tensors = field(default_factory=dict)  # if the server does not send them
     _learner: Learner | None = None
 
     def perform(self, task: Task, test: bool, abandoned: threading.Event) -> tuple[Reply, Score]:
@@ -42,7 +43,8 @@ class Workbench:
         if self._learner is None or messages.FROZEN in task.fields:
             sent = from_plain(task.fields, messages.FROZEN)
             needed = sent or (training and self.schema.names(Role.FROZEN))
-            self._learner = self.model.learner(self.device, self.folder.frozen(sent) if needed else {})
+            frozen = self.own_frozen or (self.folder.frozen(sent) if needed else {})
+            self._learner = self.model.learner(self.device, frozen)
         learner: Any = _Stoppable(self._learner, abandoned)
         finished = perform(
             self.plan, self.schema, learner, task, self.data, state, self.batch_size if test else None
@@ -52,7 +54,7 @@ class Workbench:
 
     def conclude(self, final: Task, last_accepted: int, measure: bool) -> Score:
         """Saves the model, with this site's own local layers, and scores it."""
-        schema, weights = self.schema, from_plain(final.fields, MODEL)
+        schema, weights = self.schema, from_plain(final.fields, MODEL) | self.own_frozen
         found = {name: (values.shape, values.dtype) for name, values in weights.items()}
         if found != {name: (spec.shape, spec.dtype) for name, spec in schema.tensors.items()}:
             raise InvalidMessage("the final model does not fit")

@@ -26,7 +26,7 @@ def render_report(
     `events` is read once, so it may be a generator over a log of any length.
     """
     history = History(events)
-    sections = run_sections(history, settings, sites_card(history))
+    sections = run_sections(history, settings, sites_card(history), summary)
     return Template(asset("report.html")).substitute(
         title=html_text(run_title(history), 200),
         size=html_text(run_size(history)),

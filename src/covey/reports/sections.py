@@ -7,18 +7,22 @@ from covey.reports.cards import chart_card, outcomes_card, problems_card, settin
 from covey.reports.charts import CHARTS
 from covey.reports.figure import Chart
 from covey.reports.history import History
+from covey.reports.quality import quality_cards
 
 Cards = dict[str, str]
 """Each card's HTML, under a key that stays the same as the run goes on."""
 Sections = dict[str, Cards]
 
 
-def run_sections(history: History, settings: Mapping[str, Any], sites: str) -> Sections:
+def run_sections(
+    history: History, settings: Mapping[str, Any], sites: str, summary: Mapping[str, Any] | None = None
+) -> Sections:
     """`sites` is the card that lists them, which only the dashboard can search and sort."""
     drawn = {heading: chart_cards(draw(history) for draw in charts) for heading, charts in CHARTS.items()}
     return filled(
         {
             "Learning": drawn.pop("Learning"),
+            "The final model": quality_cards(summary or {}),
             f"{history.member.capitalize()}s": {"sites": sites, **drawn.pop("Sites")},
             "Time and traffic": drawn.pop("Time and traffic"),
             "Outcomes": {"outcomes": outcomes_card(history), "problems": problems_card(history)},

@@ -100,6 +100,7 @@ def anchored(values: Values, folder: Path) -> Values:
         ("fleet", FLEETS),
         ("synthetic", DEFAULT_STEPS),
         ("mask_from", ()),
+        ("start_from", ()),
         ("out", ()),
         ("tensorboard", ()),
         *((name, ()) for name in ("tls_certificate", "tls_key", "tls_authority")),
@@ -113,8 +114,7 @@ def anchored(values: Values, folder: Path) -> Values:
         file, _, name = spec.rpartition(":")
         return f"{absolute(file)}:{name}" if file.endswith(".py") else spec
 
-    if "model" in texts:
-        result["model"] = code(texts["model"])
+    result |= {key: code(texts[key]) for key in ("model", "loss") if key in texts}
     if "algorithm" in texts:
         result["algorithm"] = "+".join(map(code, recipe_names(texts["algorithm"])))
     return result

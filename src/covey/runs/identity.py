@@ -18,10 +18,11 @@ CHANGEABLE = (
     *PLACEMENT,
     "eval_every",
     "conformal",
+    "baselines",
     *(n for n in NETWORK if n not in ("input_shape", "classes")),
 )
 # A path may move, and an object may replace it: what they hold is compared instead.
-LOCATIONS = ("data", "model", "fleet")
+LOCATIONS = ("data", "model", "fleet", "loss")
 _START_ANEW = "A run must continue as it began: undo the change, or start a new run."
 
 
@@ -88,7 +89,9 @@ def outline(part: Any, place: str = "plan") -> dict[str, str]:
     elif isinstance(part, int | float):
         label = str(float(part))
     else:
-        label = str(part) if isinstance(part, str | None) else type(part).__name__
+        label = (
+            str(part) if isinstance(part, str | None) else "code" if callable(part) else type(part).__name__
+        )
     places = {place: label}
     for key, item in inner.items():
         places |= outline(item, f"{place}.{key}")

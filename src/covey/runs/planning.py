@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.algorithms import Recipe
-from covey.core.local import Local
+from covey.core.local import Local, OwnLoss
 from covey.core.plan import Plan
 from covey.core.rates import Cosine, HalfLife, LrSchedule, Milestones
 from covey.core.slots.part import Incompatible
@@ -54,16 +54,18 @@ _SHUFFLE = {
 _LOCAL = tuple(f.name for f in fields(Local) if f.name not in ("epochs", "steps", "lr_schedule"))
 
 
-def build_plan(settings: Settings, recipe: Recipe, clients: int) -> Plan:
+def build_plan(settings: Settings, recipe: Recipe, clients: int, own_loss: OwnLoss | None = None) -> Plan:
     require(
         settings.local_epochs is None or settings.local_steps is None,
         "Local work is given in both epochs and steps. Keep either local_epochs or local_steps.",
     )
+    same = {name: getattr(settings, name) for name in _LOCAL}
+    same["loss"] = own_loss or settings.loss
     local = Local(
         epochs=settings.local_epochs or 1,
         steps=settings.local_steps,
         lr_schedule=_lr_schedule(settings),
-        **{name: getattr(settings, name) for name in _LOCAL},
+        **same,
     )
     plan = cooked(recipe, local, _cohort(settings.per_round, clients), settings.options)
     privacy = _privacy(settings, plan.privacy)
@@ -73,6 +75,7 @@ def build_plan(settings: Settings, recipe: Recipe, clients: int) -> Plan:
         "merge": spelling.part("merge", settings.merge) if settings.merge else plan.merge,
         "optimizer": plan.optimizer,
         "privacy": privacy,
+        "send_frozen": plan.send_frozen if settings.send_frozen is None else settings.send_frozen,
         **_codecs(settings, plan),
     }
     if settings.server_optimizer:
@@ -128,7 +131,8 @@ def plan_settings(plan: Plan) -> dict[str, Any]:
         "milestones": decay.after if isinstance(decay, Milestones) else (),
         "gamma": decay.gamma if isinstance(decay, Milestones) else Milestones.gamma,
         "half_life": decay.rounds if isinstance(decay, HalfLife) else None,
-        **{name: getattr(local, name) for name in _LOCAL},
+        "send_frozen": plan.send_frozen,
+        **{name: value for name in _LOCAL if not callable(value := getattr(local, name))},
     }
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from covey.core.local import LocalOptimizer, Loss, Validation
+from covey.core.local import LocalOptimizer, Validation
 from covey.core.plan import Weighting
 from covey.models.layers import NormKind
 from covey.models.networks import Stem
@@ -73,6 +73,9 @@ class Settings(BaseModel):
     local_layers: tuple[str, ...] = _setting(
         "Parts", (), "Layers that stay with each client: names, norms (FedBN) or last."
     )
+    send_frozen: bool | None = _setting(
+        "Parts", None, "Send frozen tensors once. If false, clients have them from their own model."
+    )
 
     epsilon: Positive | None = _setting(
         "Privacy", None, "The privacy budget of the whole run, for each client."
@@ -118,7 +121,9 @@ class Settings(BaseModel):
     weight_decay: NonNegative = _setting("Local training", 0.0, "Added to the gradient, times the weights.")
     clip: Positive | None = _setting("Local training", None, "The largest norm of a step's gradient.")
     keep_optimizer: bool = _setting("Local training", False, "Each client keeps its optimiser's state.")
-    loss: Loss | None = _setting("Local training", None, "By default cross-entropy, or squared-error.")
+    loss: str | None = _setting(
+        "Local training", None, "cross-entropy, binary-cross-entropy, squared-error or file.py:function."
+    )
     validate_locally: Validation = _setting(
         "Local training",
         "off",
@@ -230,6 +235,8 @@ class Settings(BaseModel):
     conformal: Annotated[float, Field(gt=0, lt=1)] | None = _setting(
         "Run", None, "Calibrate prediction sets that miss the true class at this rate, such as 0.1."
     )
+    baselines: bool = _setting("Run", False, "Also train each client alone, and all data pooled, to compare.")
+    start_from: str | None = _setting("Run", None, "Starting weights: a safetensors file, or a run's folder.")
     seed: Annotated[int, Field(ge=0, lt=2**63)] = _setting("Run", 0, "The seed of every random choice.")
     stacking: bool = _setting("Run", True, "Train several clients in one pass, if the model allows it.")
     block_size: Count | None = _setting(

@@ -6,13 +6,13 @@ import numpy as np
 
 from covey.core import conformal, seeds
 from covey.core.examples import Array
-from covey.simulation.evaluation import Evaluator
+from covey.data import FederatedData
+from covey.simulation.evaluation import Evaluation
 
 
-def calibrate(evaluator: Evaluator, miss_rate: float, seed: int) -> dict[str, Any]:
+def calibrate(evaluation: Evaluation, data: FederatedData, miss_rate: float, seed: int) -> dict[str, Any]:
     """On the clients' held-out data if there is a test set apart from it, and otherwise on a random half."""
-    data = evaluator.data
-    sets = [pair for pair in evaluator.predict() if len(pair[1])]
+    sets = [(found.outputs, found.targets) for found in (evaluation.on_test, evaluation.on_held_out) if found]
     if len(sets) == 2 and data.test is not data.evaluation.pool:
         (measuring, calibrating), source = sets, "the clients' held-out data"
     else:

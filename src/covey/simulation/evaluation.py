@@ -25,9 +25,18 @@ _MOST_JOBS = 32
 
 
 @dataclass(frozen=True)
+class Predictions:
+    outputs: Array
+    targets: Array
+    owners: Array | None = None  # each example's client
+
+
+@dataclass(frozen=True)
 class Evaluation:
     test: Score
     held_out: Score
+    on_test: Predictions | None = None
+    on_held_out: Predictions | None = None
 
     @property
     def headline(self) -> Score:
@@ -45,17 +54,16 @@ class Evaluator:
         self.weights = server.weights | self._measured_statistics()
 
     def evaluate(self) -> Evaluation:
-        return Evaluation(*(sum(scores, Score()) for scores in self._run(outputs=False)))
-
-    def predict(self) -> list[tuple[Array, Array]]:
-        """Outputs and targets, for the test set and then for the held-out data."""
-        return [
-            (
-                np.concatenate([pair[0] for pair in pairs] or [[]]),
-                np.concatenate([pair[1] for pair in pairs] or [[]]),
-            )
-            for pairs in self._run(outputs=True)
-        ]
+        data, (tests, clients) = self.data, self._run()
+        holders = np.flatnonzero(data.held_out_sizes)
+        held_out = [data.held_out(client).targets for client in holders.tolist()]
+        owners = holders.repeat(data.held_out_sizes[holders])
+        return Evaluation(
+            sum((score for score, _ in tests), Score()),
+            sum((score for score, _ in clients), Score()),
+            _predictions(tests, [data.test.targets] if data.test else [], data.test_owners),
+            _predictions(clients, held_out, owners),
+        )
 
     def local_layers(self, client: int) -> Tensors:
         """As they go with `weights`. None for a client that has yet to train."""
@@ -75,12 +83,15 @@ class Evaluator:
         measured: Tensors = self._engine.result(self._engine.submit(lambda: job, (AT_ONCE,)))
         return measured
 
-    def _run(self, outputs: bool) -> list[list[Any]]:
+    def _run(self) -> list[list[Any]]:
         def job(held_out: bool, span: range) -> Scoring:
             local = {client: self.local_layers(client) for client in span} if held_out else {}
-            return Scoring(self.weights, held_out, span, self._batch_size, outputs, local)
+            return Scoring(weights, held_out, span, self._batch_size, local)
 
-        data, engine = self.data, self._engine
+        data, engine, schema = self.data, self._engine, self._server.schema
+        weights = {
+            name: values for name, values in self.weights.items() if schema[name].role is not Role.FROZEN
+        }
         tests = _spans(len(data.test) if data.test else 0, _BATCHES_PER_JOB * self._batch_size)
         holders = data.clients if data.held_out_sizes.any() else 0
         # Each client is scored apart, so their grouping changes no sum.
@@ -92,6 +103,11 @@ class Evaluator:
             for held_out, spans in ((False, tests), (True, clients))
         ]
         return [[item for order in orders for item in engine.result(order)] for orders in groups]
+
+
+def _predictions(results: list[Any], targets: list[Array], owners: Array | None) -> Predictions | None:
+    batches = [batch for _, outputs in results for batch in outputs]
+    return Predictions(np.concatenate(batches), np.concatenate(targets), owners) if batches else None
 
 
 def _spans(count: int, unit: int) -> list[range]:

@@ -13,7 +13,7 @@ from covey.core.client import Finished, perform, perform_together
 from covey.core.events import Dropped, Status, Ticket
 from covey.core.examples import Array
 from covey.core.intake import Intake
-from covey.core.learner import StackingLearner
+from covey.core.learner import SimulatingLearner
 from covey.core.memory import Edits, State
 from covey.core.messages import Reply, Task
 from covey.core.schema import Tensors
@@ -31,7 +31,7 @@ class Model(Protocol):
         """How many clients train best in one pass, or 0 if they must take the ordinary path."""
         ...
 
-    def learner(self, device: str, frozen: Tensors) -> StackingLearner: ...
+    def learner(self, device: str, frozen: Tensors) -> SimulatingLearner: ...
 
     def isolated(self) -> AbstractContextManager[None]:
         """While it is open, the library is single-threaded; afterwards its global state is as before."""
@@ -86,7 +86,6 @@ class Scoring:
     held_out: bool
     span: range
     batch_size: int
-    outputs: bool = False  # gives outputs and targets in place of scores
     local: dict[int, Tensors] = field(default_factory=dict)  # by client, in place of those of `weights`
 
 
@@ -182,11 +181,8 @@ class Workshop:
         else:
             assert data.test is not None
             sets = [(data.test.subset(np.arange(job.span.start, job.span.stop)), job.weights)]
-        results: list[Any] = []
-        for examples, weights in (pair for pair in sets if len(pair[0])):
-            batches = plain_batches(examples, job.batch_size, local)
-            if job.outputs:
-                results.append((self._learner.predict(weights, batches), examples.targets))
-            else:
-                results.append(self._learner.evaluate(weights, batches, local))
-        return results
+        return [
+            self._learner.assess(weights, plain_batches(examples, job.batch_size, local), local)
+            for examples, weights in sets
+            if len(examples)
+        ]

@@ -13,7 +13,7 @@ from covey.core.plan import Plan
 from covey.core.privacy import Secret
 from covey.core.schema import Schema, Tensors
 from covey.core.server import Server
-from covey.data import FederatedData, federate, from_arrays
+from covey.data import FederatedData, federate, from_objects
 from covey.learners.torch.learner import TorchModel
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.survey import survey
@@ -47,7 +47,9 @@ def _problem() -> tuple[FederatedData, TorchModel, Tensors]:
     x = (1.5 * rng.normal(size=(_CLASSES, _FEATURES))[y] + rng.normal(size=(len(y), _FEATURES))).astype(
         np.float32
     )
-    data = federate(from_arrays((x, y), None), clients=CLIENTS, partition="dirichlet:3", seed=0, holdout=0.25)
+    data = federate(
+        from_objects((x, y), None), clients=CLIENTS, partition="dirichlet:3", seed=0, holdout=0.25
+    )
     source = ModelSource(_network, (_FEATURES,), _CLASSES, 0)
     return data, *survey(source, (x[:4], y[:4]), LOCAL, channels=True, kernels=True)
 

@@ -16,6 +16,7 @@ _VALUES_PER_CHUNK = 2**22
 class Lazy(ABC):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    steady = True  # whether a row is the same at every reading
 
     @abstractmethod
     def read(self, rows: Array) -> Array:

@@ -10,7 +10,7 @@ from covey.core import seeds
 from covey.core.batches import Batch
 from covey.core.examples import Array
 from covey.core.learner import Lesson, Score, Trained
-from covey.core.local import Local
+from covey.core.local import Local, Loss
 from covey.core.masks import Masked
 from covey.core.schema import Role, Schema, Shape, Tensors
 from covey.learners.portable.library import Arrays, Library, Pass, Program, mean_loss
@@ -76,7 +76,7 @@ class PortableLearner:
             )
             targets = _targets(y, outputs.shape[1])
             loss = mean_loss(
-                local.loss, outputs.astype(float), targets, _log_softmax, lambda z: np.logaddexp(0, z)
+                _named(local), outputs.astype(float), targets, _log_softmax, lambda z: np.logaddexp(0, z)
             )
             score += Score(len(y), float(loss) * len(y), _count_correct(outputs, y))
         return score
@@ -113,7 +113,9 @@ class PortableLearner:
     ) -> Pass:
         (x, y), seed = batch, seeds.derive(lesson.seed, "step", step) % 2**31
         targets = _targets(y, self._width)
-        done = program.differentiate(weights, self._frozen | statistics, x, targets, lesson.local.loss, seed)
+        done = program.differentiate(
+            weights, self._frozen | statistics, x, targets, _named(lesson.local), seed
+        )
         return done._replace(statistics={name: done.statistics[name] for name in statistics})
 
     def _begin(self, weights: Tensors) -> tuple[Program, Arrays, Arrays]:
@@ -136,6 +138,11 @@ def _targets(y: Array, width: int) -> Array:
     if y.dtype.kind == "f" or width == 1:
         return y.reshape(len(y), width).astype(np.float32)
     return np.asarray(y[:, None] == np.arange(width), np.float32)
+
+
+def _named(local: Local) -> Loss:
+    assert not callable(local.loss), "such a plan is refused at the join"
+    return local.loss
 
 
 def _count_correct(outputs: Array, y: Array) -> float:

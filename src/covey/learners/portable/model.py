@@ -42,6 +42,9 @@ class PortableModel:
     def load(self, path: Path) -> Any:
         return self._program({}).loaded(self._put(safetensors.numpy.load_file(path)))
 
+    def frozen(self) -> Tensors:
+        return {}  # they always come from the server
+
     def learner(self, device: str, frozen: Tensors) -> Learner:
         zeros = {name: self.schema.zeros(name) for name in self.paths}
         width, used = (

@@ -4,8 +4,9 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, S
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_model
 from torch import nn
@@ -32,7 +33,7 @@ from covey.learners.torch.stacked.stack import Stack, kind_of
 from covey.learners.torch.stacked.translation import translate
 from covey.learners.torch.stepping import Stepper, is_plain
 from covey.learners.torch.synthesis import synthesize
-from covey.learners.torch.tensors import to_array, zeros_like
+from covey.learners.torch.tensors import to_array, working_dtype, zeros_like
 
 if TYPE_CHECKING:
     from covey.learners.torch.sparse.layers import SparseLayer
@@ -44,7 +45,9 @@ def materialised(module: nn.Module, seed: int, feeding: Feeding, blank: Array) -
     module = module.cpu()
     if any(nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
         with seeded(seed), torch.no_grad():
-            module.eval()(torch.zeros(blank.shape, dtype=feeding.input_dtype))
+            Runner(module.eval(), Feeding(feeding.input_dtype), torch.device("cpu")).call(
+                np.zeros_like(blank)
+            )
     return module
 
 
@@ -81,6 +84,10 @@ class TorchModel:
         load_model(module, path)
         return module.eval()
 
+    def frozen(self) -> Tensors:
+        tensors = self.build().state_dict()
+        return {name: to_array(tensors[name]) for name in self.schema.names(Role.FROZEN)}
+
     def flow(self) -> Callable[[Tensors], Tensors]:
         return synaptic_flow(self.build(), self.blank.shape[1:])
 
@@ -96,7 +103,7 @@ class TorchLearner:
         self._schema, self._model = model.schema, model
         self._programs: dict[Hashable, Program | str] = {}  # or why there is none
         self._runner = runner = model.runner(device)
-        runner.load(frozen)
+        runner.adopt(frozen)
         self._parameters: dict[str, torch.Tensor] = {}
         self._large = {
             n: layer for n, layer in large_linear_layers(runner.module).items() if n in self._schema.trainable
@@ -126,6 +133,7 @@ class TorchLearner:
         for positions in kinds.values():
             alike = [lessons[position] for position in positions]
             stack = Stack(self.program(alike[0].weights, training=True), self._runner, alike)
+            seed_all(self._runner.device, alike[0].seed)  # for a data set with random transforms
             yield from ((positions[client], trained) for client, trained in stack.train())
 
     def program(self, weights: Tensors, training: bool, fuse: bool = True) -> Program:
@@ -145,7 +153,8 @@ class TorchLearner:
 
     def _stackable(self, lesson: Lesson) -> bool:
         asked = lesson.adjustments
-        if asked.sparse or asked.sketches or min(lesson.sizes, default=0) <= self._schema.needs_pairs:
+        special = asked.sparse or asked.sketches or callable(lesson.local.loss)
+        if special or min(lesson.sizes, default=0) <= self._schema.needs_pairs:
             return False
         try:
             self.program(lesson.weights, training=True)
@@ -211,19 +220,23 @@ class TorchLearner:
             examples += len(y)
         return {name: to_array(total / examples) for name, total in sums.items()}
 
-    @torch.no_grad()
     def evaluate(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> Score:
-        forward, score = self._evaluating(weights), Score()
+        return self.assess(weights, batches, local)[0]
+
+    @torch.no_grad()
+    def assess(self, weights: Tensors, batches: Iterable[Batch], local: Local) -> tuple[Score, list[Array]]:
+        call, score, found = self._evaluating(weights), Score(), []
         for x, y in batches:
-            outputs, targets = forward(x), self._runner.targets(y)
-            loss = float(mean_loss(local.loss, outputs, targets))
-            score += Score(len(y), loss * len(y), float(are_correct(outputs, targets).sum()))
-        return score
+            loss, outputs, targets = self._forward(x, y, local, call)
+            score += Score(len(y), float(loss) * len(y), float(are_correct(outputs, targets).sum()))
+            found.append(to_array(outputs.to(working_dtype(outputs))))
+        return score, found
 
     @torch.no_grad()
     def predict(self, weights: Tensors, batches: Iterable[Batch]) -> Array:
-        forward = self._evaluating(weights)
-        return to_array(torch.cat([forward(x).cpu().double() for x, _ in batches]))
+        call = self._evaluating(weights)
+        outputs = [self._outputs(x, call)[1].cpu().double() for x, _ in batches]
+        return to_array(torch.cat(outputs))
 
     @torch.no_grad()
     def statistics(self, weights: Tensors, batch: Array) -> Tensors:
@@ -242,7 +255,7 @@ class TorchLearner:
     def synthesize(self, generator: Generator, examples: Examples, labels: Array, seed: int) -> Samples:
         return synthesize(generator, examples, labels, seed, self._runner.device)
 
-    def _evaluating(self, weights: Tensors) -> Callable[[Array], torch.Tensor]:
+    def _evaluating(self, weights: Tensors) -> Callable[[Array], Any]:
         """A forward pass in evaluation mode, on fused kernels if the model trains on them."""
         program = None
         with suppress(Unstackable):
@@ -250,18 +263,26 @@ class TorchLearner:
                 program = self.program(weights, training=False)
         runner = self._begin(weights, 0, training=False)
         if program is None or not program.fused or program.random:
-            return self._outputs
+            return runner.call
         own = {name: runner.tensor(name)[None] for name in self._schema.trainable + self._schema.buffers}
         return lambda x: program(Pass([len(x)], own), runner.inputs(x))
 
-    def _forward(self, x: Array, y: Array, local: Local) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The loss, outputs and targets of a training pass."""
-        outputs, targets = self._outputs(x), self._runner.targets(y)
-        return mean_loss(local.loss, outputs, targets), outputs, targets
+    def _forward(
+        self, x: Array, y: Array, local: Local, call: Callable[[Array], Any] | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The loss, outputs and targets."""
+        returned, outputs = self._outputs(x, call or self._runner.call)
+        targets = self._runner.targets(y.repeat(2, 0) if self._is_alone(x) else y)
+        return mean_loss(local.loss, returned, targets), outputs, targets[: len(y)]
 
-    def _outputs(self, x: Array) -> torch.Tensor:
-        alone = len(x) == 1 and self._schema.needs_pairs
-        return self._runner.forward_alone(x) if alone else self._runner.forward(x)
+    def _outputs(self, x: Array, call: Callable[[Array], Any]) -> tuple[Any, torch.Tensor]:
+        """What the model returns, and the logits in it."""
+        if self._is_alone(x):
+            return (returned := self._runner.call_doubled(x)), Runner.logits(returned, 2)[:1]
+        return (returned := call(x)), Runner.logits(returned, len(x))
+
+    def _is_alone(self, x: Array) -> bool:
+        return len(x) == 1 and self._schema.needs_pairs
 
     def _begin(self, weights: Tensors, seed: int, training: bool, sketches: Container[str] = ()) -> Runner:
         runner = self._runner

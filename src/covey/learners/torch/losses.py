@@ -1,19 +1,29 @@
 """The losses, as means over a batch and, for the one-hot ones, over the classes too."""
 
 import math
+from typing import Any
 
 import torch
 from torch.nn import functional
 
-from covey.core.local import Loss
+from covey.core.local import Loss, OwnLoss
+from covey.learners.torch.calling import logits_of
+from covey.learners.torch.runner import Runner
 from covey.learners.torch.tensors import working_dtype
 
 
-def mean_loss(loss: Loss, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return _loss(loss, outputs, targets, "mean")
+def mean_loss(loss: Loss | OwnLoss, returned: Any, targets: torch.Tensor) -> torch.Tensor:
+    """`returned` is what the model did."""
+    if not callable(loss):
+        return _loss(loss, Runner.logits(returned, len(targets)), targets, "mean")
+    if targets.is_floating_point() and (outputs := logits_of(returned)).numel() == targets.numel():
+        targets = targets.reshape(outputs.shape)  # or a column would be broadcast against a row, silently
+    value: torch.Tensor = loss(returned, targets)
+    return value.mean()
 
 
-def example_losses(loss: Loss, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def example_losses(loss: Loss | OwnLoss, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    assert not callable(loss), "it would give only the mean"
     losses = _loss(loss, outputs, targets, "none")
     return losses if losses.ndim == 1 else losses.flatten(1).mean(1)
 

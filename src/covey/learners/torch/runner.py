@@ -2,16 +2,21 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from covey.core.examples import Array
+from covey.core.records import fields_of
 from covey.core.schema import Tensors
+from covey.learners.torch.calling import called, logits_of
 from covey.learners.torch.layout import arrange
 from covey.learners.torch.resizing import resize
 from covey.learners.torch.tensors import to_array, to_tensor
+
+_SHARED_FROM_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Runner:
             device,
         )
         arrange(module, feeding.channels_last, feeding.pool_first)
+        self._adopted: set[str] = set()
         self._places: dict[str, tuple[nn.Module, str]] = {}
         for name, _ in (
             *module.named_parameters(remove_duplicate=False),
@@ -64,6 +70,8 @@ class Runner:
         """
         resized = set()
         for name, values in weights.items():
+            if name in self._adopted:  # it is frozen, and its memory is not ours to write
+                continue
             old = self.tensor(name)
             if old.shape != values.shape or old.is_meta:
                 self._allocate(name, values.shape)
@@ -73,6 +81,18 @@ class Runner:
             self.tensor(name).copy_(to_tensor(values))
         for layer in resized:
             resize(self.module.get_submodule(layer), layer in self.feeding.whole_norm_groups)
+
+    def adopt(self, frozen: Tensors) -> None:
+        """Like `load`, but a large parameter uses the given memory, which other workers may share."""
+        for name, values in frozen.items():
+            old, tensor = self.tensor(name), to_tensor(values)
+            # A kernel may round differently on memory that is aligned differently from PyTorch's own.
+            usable = self.device.type == "cpu" and old.is_contiguous() and tensor.data_ptr() % 64 == 0
+            if usable and isinstance(old, nn.Parameter) and values.nbytes >= _SHARED_FROM_BYTES:
+                self.stand_in(name, nn.Parameter(tensor, requires_grad=False))
+                self._adopted.add(name)
+            else:
+                self.load({name: values})
 
     def _allocate(self, name: str, shape: tuple[int, ...]) -> None:
         old, last = (
@@ -100,20 +120,36 @@ class Runner:
         return inputs.copy_(to_tensor(x))
 
     def forward(self, x: Array) -> torch.Tensor:
-        outputs: torch.Tensor = self.module(self.inputs(x))
+        return self.logits(self.call(x), len(x))
+
+    def call(self, x: Array) -> Any:
+        """Whatever the module returns."""
+        if x.dtype.names is None:
+            return self.module(self.inputs(x))
+        floats = self.feeding.input_dtype
+        tensors = {name: to_tensor(values) for name, values in fields_of(x).items()}
+        typed = {
+            n: t.to(self.device, floats if t.is_floating_point() else None, copy=True)
+            for n, t in tensors.items()
+        }
+        return called(self.module, typed)
+
+    @staticmethod
+    def logits(returned: Any, examples: int) -> torch.Tensor:
+        outputs = logits_of(returned)
         # A closing squeeze() also removes a batch axis of one.
-        return outputs.unsqueeze(0) if len(x) == 1 and outputs.shape[:1] != (1,) else outputs
+        return outputs.unsqueeze(0) if examples == 1 and outputs.shape[:1] != (1,) else outputs
 
     def targets(self, y: Array) -> torch.Tensor:
         return to_tensor(y).to(self.device)
 
-    def forward_alone(self, x: Array) -> torch.Tensor:
+    def call_doubled(self, x: Array) -> Any:
         """For one example in a model that needs pairs. Running statistics stand in where there are any."""
         paused = [m for m in self.module.modules() if isinstance(m, _BatchNorm) and m.training]
         for layer in paused:
             layer.training = False
         try:
-            return self.forward(x.repeat(2, 0))[:1]
+            return self.call(x.repeat(2, 0))
         finally:
             for layer in paused:
                 layer.training = True

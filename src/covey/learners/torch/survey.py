@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +12,10 @@ from torch.nn.modules.batchnorm import _NormBase
 from covey.core.batches import Batch, prepare
 from covey.core.examples import Array
 from covey.core.learner import same_outputs
-from covey.core.local import Local, Loss
+from covey.core.local import Local, Loss, OwnLoss
 from covey.core.schema import Role, Schema, Tensors, TensorSpec
 from covey.errors import InputError, describe, require
+from covey.learners.torch.calling import logits_of
 from covey.learners.torch.isolation import seeded
 from covey.learners.torch.learner import TorchModel, materialised
 from covey.learners.torch.losses import mean_loss
@@ -40,14 +42,17 @@ def survey(
     example, classes = TensorSpec(x.shape[1:], batch[0].dtype), 0 if y.dtype.kind == "f" else source.outputs
     source = source.unshared()
     with seeded(source.seed), torch.enable_grad():
-        runner, weights, outputs = _first_pass(source, x)
+        runner, weights, returned = _first_pass(source, x)
+        outputs = logits_of(returned)
         _check_outputs(outputs, y, source.outputs, loss)
-        notices = _squashed_outputs(outputs) if classes else ()
+        notices = _squashed_outputs(outputs) if classes and not callable(loss) else ()
         require(outputs.requires_grad, "The model has nothing to train: no parameter requires a gradient.")
         try:
-            mean_loss(loss, outputs, runner.targets(y)).backward()
+            mean_loss(loss, returned, runner.targets(y)).backward()
         except Exception as error:
-            raise InputError(f"The model's backward pass failed with {describe(error)}") from error
+            raise InputError(
+                f"The loss or the model's backward pass failed with {describe(error)}"
+            ) from error
         specs = _in_order_of_use(_specs(runner, weights), runner, x)
         weights = {name: weights[name] for name in specs}
         schema = Schema(specs, not _succeeds(runner, x[:1]), example, classes)
@@ -76,6 +81,7 @@ def survey(
 def _cuttable(model: TorchModel, plain: Runner, x: Array) -> TorchModel:
     from covey.learners.torch.cutting import find_channels  # other plans need not import the tracer
 
+    require(not x.dtype.names, "Sub-models need a model with one input, and this one has several.")
     found, norms = find_channels(plain, model.schema, x)
     feeding = replace(model.feeding, whole_norm_groups=norms)
     return replace(model, schema=replace(model.schema, channels=found), feeding=feeding)
@@ -112,7 +118,7 @@ def check_devices(devices: tuple[str, ...]) -> None:
             ) from error
 
 
-def _first_pass(source: ModelSource, x: Array) -> tuple[Runner, Tensors, torch.Tensor]:
+def _first_pass(source: ModelSource, x: Array) -> tuple[Runner, Tensors, Any]:
     """Whole numbers are offered as they are, for an embedding, and then as floats."""
     module = source.build()
     floats = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
@@ -122,11 +128,17 @@ def _first_pass(source: ModelSource, x: Array) -> tuple[Runner, Tensors, torch.T
             runner = Runner(materialised(module, source.seed, Feeding(dtype), x), Feeding(dtype), _CPU)
             weights = {name: _copy(name, tensor) for name, tensor in module.state_dict().items()}
             runner.module.train()
-            return runner, weights, runner.forward(x)
+            return runner, weights, runner.call(x)
         except InputError:
             raise
         except Exception as error:
             failure = error
+    if x.dtype.names:
+        inputs = ", ".join(f"{name} of shape {x[name].shape}" for name in x.dtype.names)
+        raise InputError(
+            f"The model does not fit the data: a batch with {inputs} failed with {describe(failure)}. "
+            "Let its forward take these names or one dictionary, or remove the inputs that it does not use."
+        ) from failure
     raise InputError(
         f"The model does not fit the data: a batch of shape {x.shape} failed with {describe(failure)}. Each "
         f"example has shape {x.shape[1:]}; size the model's first layers for that, or use a built-in model."
@@ -139,16 +151,17 @@ def _copy(name: str, tensor: object) -> Array:
     return np.array(to_array(tensor), order="C")
 
 
-def _check_outputs(outputs: object, y: Array, width: int, loss: Loss) -> None:
-    if not isinstance(outputs, torch.Tensor):
-        raise InputError(f"The model returns {type(outputs).__name__}; it must return one tensor of outputs.")
+def _check_outputs(outputs: torch.Tensor, y: Array, width: int, loss: Loss | OwnLoss) -> None:
     shape, count = tuple(outputs.shape), len(y)
     if y.dtype.kind == "f":
-        fits, wanted = shape[:1] == (count,) and outputs.numel() == y.size, f"{width} target values"
+        fits, wanted = (
+            shape[:1] == (count,) and (outputs.numel() == y.size or callable(loss)),
+            f"{width} target values",
+        )
     else:
         one_logit = shape in ((count,), (count, 1)) and width == 2
         require(
-            not one_logit or loss == "binary-cross-entropy",
+            not one_logit or loss == "binary-cross-entropy" or callable(loss),
             "The model has one output for two classes. Use --set loss=binary-cross-entropy, or give it two.",
         )
         fits = one_logit or (len(shape) == 2 and shape[0] == count and shape[1] >= width)

@@ -28,6 +28,9 @@ def with_stack(
 
     A typical client has `examples`, and a worker gets at most `together` clients at once.
     """
+    if model.blank.dtype.names or callable(local.loss):
+        cause = "the loss is your own" if callable(local.loss) else "the model has several inputs"
+        return model, f"Clients train one by one, because {cause}."
     schema = model.schema
     own = {name: weights[name] for name in schema.trainable + schema.buffers}
     learner = TorchLearner(model, torch.device("cpu"), {n: v for n, v in weights.items() if n not in own})

@@ -1,0 +1,91 @@
+"""What a run's evaluations say beyond loss and accuracy."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covey.core.learner import Score
+from covey.data import FederatedData
+from covey.data.groups import Groups
+from covey.errors import InputError, describe
+from covey.runs.settings import Settings
+from covey.simulation.calibration import calibrate
+from covey.simulation.evaluation import Evaluation, Predictions
+from covey.simulation.metrics import class_metrics, quantity_metrics, spread
+
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Assessor:
+    settings: Settings
+    data: FederatedData
+    own_metrics: Mapping[str, Callable[..., Any]]
+    baselines: Callable[["Assessor", int], Figures] | None = None  # given the rounds that were run
+
+    def own(self, found: Predictions | None) -> Figures:
+        if found is None or not self.own_metrics:
+            return {}
+        import torch
+
+        figures = {}
+        for name, metric in self.own_metrics.items():
+            try:
+                figures[name] = float(metric(torch.tensor(found.outputs), torch.tensor(found.targets)))
+            except Exception as error:
+                raise InputError(
+                    f"The metric {name} failed with {describe(error)}. It is given two tensors, all the "
+                    "outputs and all the targets, and must return one number."
+                ) from error
+        return figures
+
+    def closing(self, evaluation: Evaluation, sites: Mapping[str, Score], rounds: int) -> Figures:
+        """For the summary. `sites` has what real sites reported on their held-out data."""
+        headline, figures = evaluation.on_test or evaluation.on_held_out, Figures()
+        if headline:
+            figures["metrics"] = self.metrics(headline) | self.own(headline)
+        if clients := self._spread(evaluation.on_held_out or evaluation.on_test, sites):
+            figures["spread"] = clients
+        if self.settings.conformal is not None:
+            figures["conformal"] = calibrate(
+                evaluation, self.data, self.settings.conformal, self.settings.seed
+            )
+        if self.baselines:
+            figures["baselines"] = self.baselines(self, rounds)
+        return figures
+
+    def metrics(self, found: Predictions) -> Figures:
+        data = self.data
+        with np.errstate(all="ignore"):  # a model may have diverged
+            if data.classes:
+                return class_metrics(found.outputs, found.targets, data.classes)
+            if found.outputs.size != found.targets.size:
+                return {}  # only the user's own loss can read them
+            outputs = found.outputs.reshape(found.targets.shape)
+            return quantity_metrics(data.quantities(outputs), data.quantities(found.targets))
+
+    def measure(self, found: Predictions) -> tuple[str, float]:
+        """The one figure by which models and clients are compared."""
+        if self.data.classes is None:
+            return "rmse", self.metrics(found).get("rmse", math.nan)
+        outputs = found.outputs.reshape(len(found.outputs), -1)
+        predicted = outputs[:, 0] > 0 if outputs.shape[1] == 1 else outputs.argmax(1)
+        return "accuracy", float((predicted == found.targets).mean())
+
+    def _spread(self, found: Predictions | None, sites: Mapping[str, Score]) -> Figures:
+        if sites:
+            name = "accuracy" if self.data.classes else "loss"
+            return spread(
+                name, {site: (getattr(score, name), score.examples) for site, score in sites.items()}
+            )
+        if found is None or found.owners is None:
+            return {}
+        groups, scores = Groups.by_owner(np.arange(len(found.owners)), found.owners, self.data.clients), {}
+        for client in np.unique(found.owners).tolist():
+            rows = groups[client]
+            name, value = self.measure(Predictions(found.outputs[rows], found.targets[rows]))
+            scores[self.data.name(client)] = value, len(rows)
+        return spread(name, scores)

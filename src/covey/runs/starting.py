@@ -1,0 +1,53 @@
+"""Starts a run from weights that exist already."""
+
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from covey.core.schema import Schema, Tensors, dtype_named
+from covey.data.naming import listed
+from covey.errors import InputError, require
+from covey.runs.folder import RunFolder
+
+_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
+
+
+def started_from(source: str, schema: Schema, fresh: Tensors) -> tuple[Tensors, tuple[str, ...]]:
+    """The weights, and notices. A tensor that the file lacks, or has in another shape, is from `fresh`."""
+    path = RunFolder(Path(source)).model if Path(source).is_dir() else Path(source)
+    stored, found = read_weights(path), {}
+    for name, spec in schema.tensors.items():
+        values = next((stored.pop(key) for key in (name, *spec.aliases) if key in stored), None)
+        if values is not None and values.shape == spec.shape:
+            found[name] = values.astype(spec.dtype)
+    require(
+        found.keys() & schema.trainable or any(values.ndim for values in found.values()),
+        f"No tensor of {path} has a name and shape of the model's, such as {listed(list(fresh), limit=3)}. "
+        f"It has {listed(list(read_weights(path)), limit=3)}. Use the model that it was saved from.",
+    )
+    new, notices = [name for name in fresh if name not in found], []
+    if new:
+        notices.append(f"{path.name} has nothing of the right shape for {listed(new)}, which start afresh.")
+    if unused := [key for key in stored if not any(key in spec.aliases for spec in schema.tensors.values())]:
+        notices.append(f"The model has no use for {listed(unused)} from {path.name}.")
+    return fresh | found, tuple(notices)
+
+
+def read_weights(path: Path) -> Tensors:
+    try:
+        entries = safetensors.deserialize(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read the weights in {path}: {error.strerror}.") from error
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"{path} is not a safetensors file ({error}). Save the weights with safetensors.torch.save_model."
+        ) from error
+
+    def typed(code: str) -> str:
+        return _TYPES.get(code) or {"I": "int", "U": "uint"}.get(code[0], "float") + code[1:]
+
+    return {
+        name: np.frombuffer(entry["data"], dtype_named(typed(entry["dtype"]))).reshape(entry["shape"])
+        for name, entry in entries
+    }
