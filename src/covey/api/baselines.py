@@ -38,7 +38,10 @@ class Baselines:
         test = data.test or data.evaluation.pool.subset(data.evaluation.groups.rows)
         chosen = np.sort(seeds.stream(experiment.settings.seed, "alone").permutation(active)[:_MOST_ALONE])
         with model.isolated():
-            learner = model.learner(experiment.settings.device[0], self.ground.frozen)
+            learner = model.learner(
+                "cpu" if experiment.settings.distributed else experiment.settings.device[0],
+                self.ground.frozen,
+            )
 
             def evaluated(examples: Examples, per_round: float) -> Predictions:
                 weights = self._trained(learner, examples, share * per_round, rounds)

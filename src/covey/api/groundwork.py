@@ -74,7 +74,8 @@ def lay_groundwork(experiment: Experiment, resumed: RunFolder | None) -> Groundw
     from covey.learners.torch.survey import check_devices, probe, survey
 
     settings, data, plan = experiment.settings, experiment.data, experiment.plan
-    check_devices(settings.device)
+    if not settings.distributed:
+        check_devices(settings.device)
     with seeded(0):  # a data set may have random transforms
         batch, view = experiment.trial_batch(), plan.view
     fresh = bool(settings.mask_from) and settings.restart == "fresh"
@@ -113,7 +114,8 @@ def _with_path(experiment: Experiment, model: "TorchModel", schema: Schema, weig
     elif plan.view.replaces_kernels and plan.view.shrinks:
         line = "Clients train one by one, because each trains through its sketches."
     else:
-        together, on_cpu = _block_size(experiment, schema, WIDEST), settings.device == ("cpu",)
+        together = _block_size(experiment, schema, WIDEST)
+        on_cpu = all(device.startswith("cpu") for device in settings.device)
         model, line = with_stack(model, weights, plan.local, typical(sizes), together, on_cpu)
         if model.stack and plan.view.replaces_kernels:
             line += " Once a layer is sparse enough for sparse kernels, they train one by one."

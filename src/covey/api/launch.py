@@ -2,14 +2,13 @@
 
 import time
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 
 from covey.api.assessment import Assessor
 from covey.api.baselines import Baselines
 from covey.api.experiment import Experiment, prepare_experiment
 from covey.api.groundwork import last_checkpoint, lay_groundwork, occupy, reserve
-from covey.api.placement import as_coordinated, check_placement, open_engine
+from covey.api.placement import check_placement, open_engine, portable
 from covey.api.progress import Display
 from covey.api.rank_setup import prepare_on_ranks
 from covey.api.request import Request
@@ -46,8 +45,7 @@ def launch(
             experiment = prepare_experiment(request)
             engine = stack.enter_context(closing(open_engine(experiment)))
         settings, data, fleet = experiment.settings, experiment.data, experiment.fleet
-        ground = lay_groundwork(as_coordinated(experiment), folder if resuming else None)
-        ground = replace(ground, experiment=experiment)
+        ground = lay_groundwork(portable(experiment), folder if resuming else None)
         schema, model, memory = ground.schema, ground.model, fleet.memory_bytes(data.clients)
         server = ground.server(data.sizes, fleet, memory, folder)
         notices, saved = ground.notices(memory), last_checkpoint(folder, settings)

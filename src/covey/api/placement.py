@@ -42,16 +42,14 @@ def open_engine(experiment: Experiment) -> Engine:
     return ProcessEngine(workers, devices, _PRELOAD)
 
 
-def as_coordinated(experiment: Experiment) -> Experiment:
-    """As the coordinator checks it, when the workers may be on machines with other files and devices."""
+def portable(experiment: Experiment) -> Experiment:
+    """For workers that may be on machines with other files."""
     settings, model = experiment.settings, experiment.model
-    if settings.engine not in ("ray", "mpi"):
+    if not settings.distributed:
         return experiment
     if isinstance(model, str) and model.rpartition(":")[0].endswith(".py"):
         model = locate(model, "model")  # its code then travels in place of its path
-    # The coordinator may have no GPU. Any name but "cpu" still chooses the training path for a GPU.
-    device = ("cpu",) if settings.device == ("cpu",) else ("cpu:0",)
-    return replace(experiment, model=model, settings=settings.model_copy(update={"device": device}))
+    return replace(experiment, model=model)
 
 
 def _say(message: str) -> None:

@@ -264,6 +264,11 @@ class Settings(BaseModel):
     # The settings that the algorithm's recipe adds.
     options: dict[str, Any] = Field(default_factory=dict)
 
+    @property
+    def distributed(self) -> bool:
+        """Whether workers may be on other machines, with other files and devices."""
+        return self.engine in ("ray", "mpi") and not self.listen
+
     def flat(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in NAMES}
         return {"algorithm": self.algorithm, **self.options, **values}

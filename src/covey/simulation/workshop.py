@@ -19,7 +19,7 @@ from covey.core.messages import Reply, Task
 from covey.core.schema import Tensors
 from covey.core.tally import Tally
 from covey.data import FederatedData
-from covey.errors import describe
+from covey.errors import InputError, describe
 from covey.simulation.faults import Fault, FaultyLearner
 
 
@@ -158,7 +158,7 @@ class Workshop:
         learner: Any = self._learner if fault is None else FaultyLearner(self._learner, intake.schema, fault)
         try:
             return perform(intake.plan, intake.schema, learner, assignment.task, data, assignment.state)
-        except MemoryError:
+        except (MemoryError, InputError):
             raise  # the simulating machine's trouble, which must not pass for the client's
         except Exception as error:
             return Dropped(ticket.task, Status.FAILED, describe(error))
