@@ -19,8 +19,8 @@ from workloads import LEARNING_RATE, WORKLOADS
 
 # A sample belongs to the first of these that a frame's file matches, going outward.
 PLACES = {
-    "stacked/linear": "Linear layers",
-    "stacked/pooled": "Fused convolutions",
+    "learners/torch/stacked/linear": "Linear layers",
+    "learners/torch/stacked/pooled": "Fused convolutions",
     "learners/": "Other kernels and autograd",
     "core/batches": "Drawing batches",
     "core/client": "Changes and messages",

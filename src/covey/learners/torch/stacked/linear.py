@@ -25,7 +25,8 @@ class Factored:
         return torch.bmm(dy, self._weight[: len(dy)])
 
     def note(self, x: Tensor, dy: Tensor) -> None:
-        self._factors.append((x, dy))
+        # A copy, since autograd may add another branch's gradient into this one's memory.
+        self._factors.append((x, dy.clone()))
 
     def descend(self) -> None:
         for x, dy in self._factors:
@@ -41,8 +42,8 @@ class Deferred(Factored):
 
     def __init__(self, start: Tensor, lr: float, clients: int, rows: int) -> None:
         super().__init__(start, lr)
-        self._inputs, self._slopes = (start.new_zeros(clients, rows, size) for size in start.shape[::-1])
-        self._rows = 0
+        self._inputs, self._slopes = (start.new_empty(clients, rows, size) for size in start.shape[::-1])
+        self._rows = self._noted = 0
 
     @staticmethod
     def pays(shape: tuple[int, ...], rows: int) -> bool:
@@ -55,12 +56,14 @@ class Deferred(Factored):
     def backward(self, dy: Tensor) -> Tensor:
         return self._corrected(dy, self._weight, self._slopes, self._inputs)
 
+    def note(self, x: Tensor, dy: Tensor) -> None:
+        self._noted = self._rows + x.shape[1]
+        place = slice(len(x)), slice(self._rows, self._noted)
+        self._inputs[place] = x
+        torch.mul(dy, -self._lr, out=self._slopes[place])
+
     def descend(self) -> None:
-        for x, dy in self._factors:
-            place = slice(len(x)), slice(self._rows, self._rows + x.shape[1])
-            self._inputs[place], self._slopes[place] = x, dy * -self._lr
-            self._rows += x.shape[1]
-        self._factors.clear()
+        self._rows = self._noted
 
     def change(self, client: int) -> Tensor:
         return self._slopes[client, : self._rows].T @ self._inputs[client, : self._rows]
@@ -81,6 +84,5 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         _, needs_x, needs_bias, _ = ctx.needs_input_grad
-        # A copy, since autograd may add another branch's gradient into this one's memory.
-        ctx.layer.note(ctx.saved_tensors[0].detach(), dy := dy.clone(memory_format=torch.contiguous_format))
+        ctx.layer.note(ctx.saved_tensors[0].detach(), dy := dy.contiguous())
         return None, ctx.layer.backward(dy) if needs_x else None, dy.sum(1) if needs_bias else None, None

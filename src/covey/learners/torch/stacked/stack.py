@@ -94,8 +94,10 @@ class Stack:
         for step, width in enumerate(self._widths):
             self._step(run, [next(source) for source in batches[: run.clients]], step, width)
             going = sum(len(lesson.sizes) > step + 1 for lesson in lessons)
+            if going < run.clients:
+                arrays = {name: to_array(tensor) for name, tensor in run.tensors.items()}
             for client in range(going, run.clients):
-                yield client, self._trained(client, step + 1)
+                yield client, self._trained(arrays, client, step + 1)
             if 0 < going < run.clients:
                 run = self._keep_first(going, generators)
 
@@ -127,12 +129,12 @@ class Stack:
         self._stepper.keep_first(clients)
         return Pass([0] * clients, tensors, generators[:clients], self._factored)
 
-    def _trained(self, client: int, steps: int) -> Trained:
+    def _trained(self, arrays: Tensors, client: int, steps: int) -> Trained:
         def own(tensors: Tensors) -> Tensors:
             return {name: values[client, ...] if values.ndim else values for name, values in tensors.items()}
 
         lesson, stepper = self._lessons[client], self._stepper
-        weights, changes = {name: to_array(tensor[client]) for name, tensor in self._tensors.items()}, {}
+        weights, changes = own(arrays), {}
         for name, layer in self._factored.items():
             if isinstance(layer, Deferred):
                 changes[name] = to_array(layer.change(client))
