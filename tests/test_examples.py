@@ -13,7 +13,13 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def test_the_custom_model_beats_every_client_alone(tmp_path):
     main = runpy.run_path(EXAMPLES / "custom_model.py")["main"]
     summary = main(rounds=10, engine="inline", out=tmp_path, progress=False).summary
-    assert summary["metrics"]["top_two"] > summary["accuracy"] > 0.85 > 0.5 > summary["baselines"]["alone"]["best"]
+    assert (
+        summary["metrics"]["top_two"]
+        > summary["accuracy"]
+        > 0.85
+        > 0.5
+        > summary["baselines"]["alone"]["best"]
+    )
 
 
 @pytest.mark.heavy
@@ -27,6 +33,10 @@ def test_lora_learns_and_only_the_adapters_and_the_head_travel(tmp_path):
         assert size < task["bytes_down"] < 1.01 * size
         assert size < task["bytes_up"] < 1.01 * size
     saved, fresh = weights(result), example["make_model"](3).state_dict()
-    assert all(torch.equal(saved[name], fresh[name]) for name in fresh if "transformer" in name and name not in trained)
+    assert all(
+        torch.equal(saved[name], fresh[name])
+        for name in fresh
+        if "transformer" in name and name not in trained
+    )
     assert all(saved[name].any() for name in trained if "lora_B" in name)  # they start at zero
     assert result.summary["loss"] < 1.05  # guessing among three gives 1.10

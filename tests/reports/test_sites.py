@@ -165,7 +165,7 @@ def test_the_table_sorts_searches_and_pages_and_leads_with_the_slowest():
 
 def test_runs_side_by_side_say_when_their_data_or_clocks_differ():
     runs = {"a": History([start(), evaluation(1)]), "b": History([start(clock="wall"), round_end(3)])}
-    views = compared(runs, "accuracy").views
+    views = compared({name: [run] for name, run in runs.items()}, "accuracy", "run").views
 
     assert lines(views["Simulated or wall time"]) == {
         "a (test)": ([10], [0.5]),

@@ -44,13 +44,19 @@ def _run(source: PathLike | None, given: Values, progress: bool, ranks: MpiEngin
     if source is None and given.keys() <= {"out", "callback", "metrics", *PLACEMENT}:
         source = "demo"
     base, given, folder = opened(source, given)
+    return launch(
+        gather(for_simulation(base, given), given), folder, resuming=False, progress=progress, ranks=ranks
+    )
+
+
+def for_simulation(base: Values, given: Values) -> Values:
+    """A file's settings without those of a real server, whose run can be simulated too."""
     if networked := sorted(given.keys() & set(NETWORK)):
         raise InputError(f"{', '.join(networked)} belongs to a real server. Use `covey serve`, or drop it.")
-    if "listen" in base:  # a real run's settings can be simulated
+    if "listen" in base:
         require(base.get("data") != "none" or "data" in given, "That server had no data. Give --data.")
-        base.pop("partition", None)
-    base = {name: value for name, value in base.items() if name not in NETWORK}
-    return launch(gather(base, given), folder, resuming=False, progress=progress, ranks=ranks)
+    dropped = (*NETWORK, "partition") if "listen" in base else NETWORK
+    return {name: value for name, value in base.items() if name not in dropped}
 
 
 def opened(source: PathLike | None, given: Values) -> tuple[Values, Values, RunFolder | None]:

@@ -24,6 +24,7 @@ class Flight:
     server: float = 0.0
     bytes_up: int = 0
     metrics: dict[str, Any] = field(default_factory=dict)
+    device: dict[str, float] = field(default_factory=dict)  # what a simulation knows of the client's
 
     @property
     def arrival(self) -> float:
@@ -51,5 +52,7 @@ class Flight:
         self.bytes_up = int(self.bytes_up * self.upload / planned) if planned else 0
 
     def record(self, name: str, status: str, **more: Any) -> dict[str, Any]:
-        course = {key: value for key, value in vars(self).items() if key != "metrics"}
+        course = {
+            key: value for key, value in vars(self).items() if key not in ("metrics", "device")
+        } | self.device
         return {"event": "task", **course, "name": name, "status": str(status), **self.metrics, **more}

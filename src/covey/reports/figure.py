@@ -46,7 +46,7 @@ def colour(name: str) -> str:
 
 def series_line(index: int) -> dict[str, Any]:
     """The look of one of several lines of equal rank."""
-    lap, place = divmod(index, len(_SERIES_COLOURS))
+    lap, place = divmod(index % MAX_SERIES, len(_SERIES_COLOURS))
     return {"color": colour(_SERIES_COLOURS[place]), "dash": _SERIES_DASHES[lap], "width": 2}
 
 

@@ -9,10 +9,10 @@ from typing import Any
 from covey.errors import RunError
 from covey.reports.cards import notices_card, stat_card
 from covey.reports.escaping import html_text
-from covey.reports.headline import headline_stats, run_size, run_state, run_title
+from covey.reports.headline import Stat, headline_stats, run_size, run_state, run_title
 from covey.reports.history import History
 from covey.reports.records import Event
-from covey.reports.sections import run_sections
+from covey.reports.sections import Sections, run_sections
 from covey.reports.site_table import sites_card
 
 _ASSETS = Path(__file__).parent / "assets"
@@ -26,14 +26,35 @@ def render_report(
     `events` is read once, so it may be a generator over a log of any length.
     """
     history = History(events)
-    sections = run_sections(history, settings, sites_card(history), summary)
-    return Template(asset("report.html")).substitute(
-        title=html_text(run_title(history), 200),
-        size=html_text(run_size(history)),
-        state=html_text(run_state(summary)),
-        state_class="unfinished" if summary is None else "finished",
-        stats="".join(stat_card(stat) for stat in headline_stats(history, summary)),
+    return render_page(
+        title=run_title(history),
+        size=run_size(history),
+        state=run_state(summary),
+        settled=summary is not None,
+        stats=headline_stats(history, summary),
         notices=notices_card(history),
+        sections=run_sections(history, settings, sites_card(history), summary),
+    )
+
+
+def render_page(
+    *,
+    title: str,
+    size: str,
+    state: str,
+    settled: bool,
+    stats: Iterable[Stat],
+    notices: str,
+    sections: Sections,
+) -> str:
+    """`notices` and the sections' cards are HTML, and the rest is plain text."""
+    return Template(asset("report.html")).substitute(
+        title=html_text(title, 200),
+        size=html_text(size),
+        state=html_text(state),
+        state_class="finished" if settled else "unfinished",
+        stats="".join(stat_card(stat) for stat in stats),
+        notices=notices,
         sections="\n".join(_section(heading, "".join(cards.values())) for heading, cards in sections.items()),
         styles=asset("report.css"),
         plotly=plotly_js(),

@@ -8,6 +8,8 @@ summed block arrive together, under its first task.
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from covey.core import events, wire
@@ -20,7 +22,9 @@ from covey.core.memory import Edits, StateStore
 from covey.core.messages import TRAINING, Task
 from covey.core.roster import Timing
 from covey.core.server import Server
+from covey.core.slots.view import Projection
 from covey.errors import RunError
+from covey.parts.widths import training_bytes
 from covey.simulation.agenda import AT_ONCE, Agenda, Entry, Kind
 from covey.simulation.blocks import Blocks, Member
 from covey.simulation.engines.base import Engine
@@ -50,6 +54,7 @@ class Simulator(Driver):
         self._agenda = Agenda([Entry(0.0, Kind.WAKE)])
         self._blocks = Blocks(engine, store, block_size)
         self._edits: dict[int, Edits] = {}
+        self._full_memory = cache(partial(self._training_bytes, Projection(server.schema)))
 
     def wait(self, idle: Idle = nullcontext) -> float:
         while True:
@@ -124,6 +129,7 @@ class Simulator(Driver):
                 size,
                 pace.download(size),
                 compute,
+                device={"gflops": pace.device.gflops, "memory": self._memory(ticket)},
             )
             self.books.open(flight)
             share = self._fleet.fails_at(server.seed, ticket.client, ticket.turn)
@@ -154,6 +160,18 @@ class Simulator(Driver):
         plan = self.server.plan
         projection = plan.view.projection(self.server.schema, ticket.selection)
         return planned_operations(plan, projection, ticket.examples, ticket.work)
+
+    def _memory(self, ticket: Ticket) -> int:
+        plan, schema = self.server.plan, self.server.schema
+        if not plan.view.shrinks or ticket.stage != TRAINING:
+            return self._full_memory(ticket.work[0])
+        return self._training_bytes(plan.view.projection(schema, ticket.selection), ticket.work[0])
+
+    def _training_bytes(self, projection: Projection, own_batch_size: int) -> int:
+        local = self.server.plan.local
+        return round(
+            training_bytes(projection, replace(local, batch_size=own_batch_size or local.batch_size))
+        )
 
     def _resolve(self, trained: Trained) -> float:
         """The time at which the block's last reply arrives."""

@@ -70,7 +70,10 @@ class Pages:
         histories = {name: runs[name].history for name in shown}
         charts = self._remembered(
             tuple((name, runs[name].version) for name in shown),
-            lambda: chart_cards(compared(histories, metric) for metric in ("accuracy", "loss")),
+            lambda: chart_cards(
+                compared({name: [h] for name, h in histories.items()}, metric, "ticked run")
+                for metric in ("accuracy", "loss")
+            ),
         )
         sections = {"Learning": charts, "Runs": {"runs": runs_card(runs, shown, self._library.total)}}
         live = sum(status_of(run).mood == "live" for run in runs.values())

@@ -1,41 +1,69 @@
 """Several runs' curves in one chart."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from covey.reports.charts.learning import MAX_MARKED_POINTS, SOURCES, metric_axis, progress_measures
 from covey.reports.escaping import plotly_text
-from covey.reports.figure import Chart, Figure, compact, series_line
+from covey.reports.figure import Chart, Figure, colour, compact, series_line
 from covey.reports.history import History, Point
 
 
-def compared(runs: Mapping[str, History], metric: str) -> Chart | None:
-    """Of at most `MAX_SERIES` runs. Each keeps its colour, even while another has nothing to show."""
-    curves = {
-        index: (name, *found)
-        for index, (name, history) in enumerate(runs.items())
+class _Curve(NamedTuple):
+    group: int
+    name: str
+    history: History
+    source: str
+    points: list[Point]
+
+
+def compared(
+    groups: Mapping[str, Sequence[History]], metric: str, each: str, target: float | None = None
+) -> Chart | None:
+    """A group's runs look alike, and keep their look even while another group has nothing to show.
+
+    `each` says in the caption what a group is.
+    """
+    curves = [
+        _Curve(index, name, history, *found)
+        for index, (name, histories) in enumerate(groups.items())
+        for history in histories
         if (found := _most_telling(history, metric))
-    }
+    ]
     if not curves:
         return None
-    sources = {source for _, source, _ in curves.values()}
-    y_axis = metric_axis(metric, [point.value for _, _, points in curves.values() for point in points])
+    sources, sizes = {curve.source for curve in curves}, Counter(curve.group for curve in curves)
+    leaders = {curve.group: curve for curve in reversed(curves)}
+    y_axis = metric_axis(metric, [point.value for curve in curves for point in curve.points])
+    across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": target, "y1": target}
+    shapes = [] if target is None else [across | {"line": {"color": colour("grey"), "dash": "dot"}}]
     views = {}
-    for progress in progress_measures([runs[name] for name, _, _ in curves.values()]):
+    for progress in progress_measures([curve.history for curve in curves]):
         lines = [
             {
                 "type": "scatter",
-                "mode": "lines+markers" if len(points) <= MAX_MARKED_POINTS // 4 else "lines",
-                "name": plotly_text(name, 32) + (f" ({source})" if len(sources) > 1 else ""),
-                "x": [progress.position(point) for point in points],
-                "y": [compact(point.value) for point in points],
-                "line": series_line(index),
+                "mode": "lines+markers" if len(curve.points) <= MAX_MARKED_POINTS // 4 else "lines",
+                "name": plotly_text(curve.name, 32) + (f" ({curve.source})" if len(sources) > 1 else ""),
+                "x": [progress.position(point) for point in curve.points],
+                "y": [compact(point.value) for point in curve.points],
+                "line": series_line(curve.group) | ({"width": 1.25} if sizes[curve.group] > 1 else {}),
                 "marker": {"size": 5},
+                "legendgroup": str(curve.group),
+                "showlegend": curve is leaders[curve.group],
             }
-            for index, (name, source, points) in curves.items()
+            for curve in curves
         ]
-        layout = {"height": 420, "xaxis": progress.layout, "yaxis": y_axis, "hovermode": "x unified"}
-        views[progress.name] = Figure(lines, layout)
-    return Chart(metric.capitalize(), f"Of each ticked run, on {' or '.join(sorted(sources))} data.", views)
+        layout = {
+            "height": 420,
+            "xaxis": progress.layout,
+            "yaxis": y_axis,
+            "hovermode": "x unified" if len(curves) == len(sizes) else "closest",
+            "legend": {"tracegroupgap": 0},
+            "shapes": shapes,
+        }
+        views[progress.name] = Figure(lines, layout, "The dotted line is the target." if shapes else "")
+    return Chart(metric.capitalize(), f"Of each {each}, on {' or '.join(sorted(sources))} data.", views)
 
 
 def _most_telling(history: History, metric: str) -> tuple[str, list[Point]] | None:

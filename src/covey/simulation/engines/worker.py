@@ -16,9 +16,7 @@ from covey.simulation.engines.bench import Answer, Bench
 
 
 def main(inbound: str, outbound: str, device: str, preload: str) -> None:
-    requests, answers = _private_pipes()
-    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
+    inbox, answers = open_pipes()
     importlib.import_module(preload)  # while the coordinator is still busy with the same import
     theirs, ours = Arena.open(inbound), Arena.open(outbound)
 
@@ -37,13 +35,15 @@ def main(inbound: str, outbound: str, device: str, preload: str) -> None:
         transport.send(answers, answer)
 
 
-def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
-    """Moves the pipes out of reach of a model that prints or reads."""
+def open_pipes() -> tuple["queue.SimpleQueue[bytes]", IO[bytes]]:
+    """The messages that come in, and the way out. Both are out of reach of a model that prints or reads."""
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    return requests, answers
+    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
+    return inbox, answers
 
 
 def _listen(requests: IO[bytes], inbox: "queue.SimpleQueue[bytes]") -> None:

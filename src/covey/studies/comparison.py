@@ -1,0 +1,187 @@
+"""`compare`, which the command calls too."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from covey.api import PathLike
+from covey.errors import CoveyError, require
+from covey.reports.comparison_page import Standing, render_comparison
+from covey.reports.history import History
+from covey.reports.units import format_count
+from covey.runs.configuration import respelled
+from covey.runs.folder import RunFolder
+from covey.runs.log import Record, read_events
+from covey.runs.settings import PLACEMENT
+from covey.studies import table
+from covey.studies.console import interruptible, speaker
+from covey.studies.course import Course
+from covey.studies.crew import Crew, open_crew
+from covey.studies.entry import Entry
+from covey.studies.fairness import require_equal_terms
+from covey.studies.figures import ComparedRun, Row, Target, compared_run, plan_row, trouble
+from covey.studies.folder import StudyFolder, folder_name
+from covey.studies.inspection import Start
+from covey.studies.plans import Candidate, Plans, blamed, candidates, common_settings
+from covey.studies.seeds import seed_list
+
+_Key = tuple[str, int]  # a plan's name, and a seed
+
+_SECONDS_TO_CHECKPOINT = 5.0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Printing it gives the table."""
+
+    path: Path
+    target: float | None  # the accuracy, or in regression the loss, that costs are counted to
+    table: list[Row]  # as in table.csv, with infinity for a target that was not reached
+    runs: dict[str, list[ComparedRun]] = field(repr=False)  # by plan, in the order of the seeds
+    _text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def compare(
+    plans: Plans,
+    /,
+    *,
+    seeds: int | Iterable[int] | str = 3,
+    base: PathLike | None = None,
+    out: PathLike | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Comparison:
+    """Runs each plan under each seed, side by side, and keeps the runs, a table and a report in `out`.
+
+    `plans` is a list of algorithms, presets and TOML files, each with any settings of its own, as in
+    "fedprox mu=0.1". Or it is a dictionary from names to such text, or to settings as `run` takes them.
+    `seeds` is their number, or the seeds themselves. The file or preset `base` and the keywords are common
+    to all plans. Called again, it keeps the runs that have ended, and continues or adds the others.
+    """
+    given, chosen, say = respelled(settings), seed_list(seeds), speaker(progress)
+    require("seed" not in given, "A comparison takes seeds: their number, or a list such as 4,5,6.")
+    common = common_settings(base, given)
+    named = candidates(plans, common)
+    if given.keys() <= set(PLACEMENT) and not any(one.base or "data" in one.given for one in named.values()):
+        named = candidates(plans, common := common_settings("demo", given))
+    folder = StudyFolder("compare", out, common.base | common.given)
+    entries = {
+        (name, seed): Entry(candidate, seed, RunFolder(folder.path / folder_name(name) / f"seed-{seed}"))
+        for seed in chosen  # a seed at a time, so that a stopped comparison has something of every plan
+        for name, candidate in named.items()
+    }
+    with ExitStack() as stack:
+        stack.enter_context(interruptible("Stopped. The same command continues the comparison."))
+        if begun := folder.stored():
+            stack.enter_context(folder.occupied())
+        crew = open_crew(next(iter(named.values())).request().settings)
+        with ExitStack() as working:
+            working.callback(crew.close, _SECONDS_TO_CHECKPOINT)
+            say(f"Comparing {format_count(len(named), 'plan')} over {format_count(len(chosen), 'seed')}.")
+            starts = _inspect(crew, named, entries, chosen[0])
+            firsts = {name: starts[name, chosen[0]] for name in named}
+            for notice in dict.fromkeys(notice for start in firsts.values() for notice in start.notices):
+                say(f"Note: {notice}")
+            if not begun:
+                stack.enter_context(folder.occupied())
+                folder.save()
+            failures = _perform(crew, entries, starts, firsts, say)
+        return _concluded(folder, entries, firsts, failures)
+
+
+def _inspect(
+    crew: Crew, plans: Mapping[str, Candidate], entries: Mapping[_Key, Entry], first_seed: int
+) -> dict[_Key, Start]:
+    """Every stored run, and each plan once, so that a mistake shows before any training."""
+    starts = {}
+    jobs = {k: e.inspect for k, e in entries.items() if e.seed == first_seed or e.folder.path.exists()}
+    for key, start in crew.each(jobs):
+        with blamed(key[0]):
+            if isinstance(start, CoveyError):
+                raise start
+        starts[key] = start
+    require_equal_terms(plans, {name: starts[name, first_seed] for name in plans})
+    return starts
+
+
+def _perform(
+    crew: Crew,
+    entries: Mapping[_Key, Entry],
+    starts: Mapping[_Key, Start],
+    firsts: Mapping[str, Start],
+    say: Callable[[str], None],
+) -> dict[_Key, str]:
+    """Gives the reason for each run that failed."""
+    extended = {key for key, start in starts.items() if start.extends and not entries[key].divergence}
+    due = [key for key, entry in entries.items() if not entry.ended or key in extended]
+    if kept := len(entries) - len(due):
+        say(f"Keeping {format_count(kept, 'run')} from before, with the same settings.")
+    on_cpu = all(start.settings["device"] == ["cpu"] for start in firsts.values())
+    cores = max(crew.size // len(due), 1) if due and on_cpu else 1
+    jobs = {key: partial(entries[key].perform, firsts[key[0]].code, cores) for key in due}
+    failures = {}
+    for done, (key, error) in enumerate(crew.each(jobs), 1):
+        if error:
+            failures[key] = str(error)
+        ending = f"failed. {error}" if error else "diverged" if entries[key].divergence else "done"
+        say(f"[{done}/{len(due)}] {key[0]}, seed {key[1]}: {ending}")
+    return failures
+
+
+def _concluded(
+    folder: StudyFolder, entries: Mapping[_Key, Entry], starts: Mapping[str, Start], failures: dict[_Key, str]
+) -> Comparison:
+    # A plan with local layers has no use for the test set, and all must be judged on the same data.
+    held_out = not all(start.tested for start in starts.values())
+    histories = {key: History() for key in entries}
+    courses = {key: Course(_told(entry.folder, histories[key]), held_out) for key, entry in entries.items()}
+    keys = {name: [key for key in entries if key[0] == name] for name in starts}
+    sound = {
+        name: [courses[key] for key in own]
+        for name, own in keys.items()
+        if not any(trouble(entries[key], courses[key], failures.get(key)) for key in own)
+    }
+    target = _target(next(iter(starts.values())), sound)
+    runs = {
+        name: [compared_run(entries[key], courses[key], target, failures.get(key)) for key in own]
+        for name, own in keys.items()
+    }
+    rows = [plan_row(name, own, target.measure) for name, own in runs.items()]
+    cells, caption = table.cells(rows, target.measure), table.caption(target, rows[0]["seeds"], held_out)
+    standings = [
+        Standing(
+            name,
+            [histories[key] for key in keys[name]],
+            starts[name].settings,
+            row["seconds"],
+            row["bytes"],
+            row["reached"] == row["seeds"],
+            [f"Seed {run.seed} {run.status}. {run.reason}" for run in runs[name] if run.reason],
+        )
+        for name, row in zip(runs, rows, strict=True)
+    ]
+    folder.write("table.csv", table.as_csv(rows))
+    folder.write("table.md", table.as_markdown(cells, caption))
+    folder.write("report.html", render_comparison(standings, cells, caption, target.measure, target.level))
+    return Comparison(folder.path, target.level, rows, runs, f"{table.as_text(cells)}\n\n{caption}")
+
+
+def _target(start: Start, sound: Mapping[str, list[Course]]) -> Target:
+    """The user's, or else that of the first plan that neither diverged nor failed."""
+    given, window = start.settings["target_accuracy"], start.settings["target_window"]
+    if given or not sound:
+        return Target(start.measure, given, window)
+    return Target.of_plan(*next(iter(sound.items())), start.measure, window)
+
+
+def _told(folder: RunFolder, history: History) -> Iterator[Record]:
+    """The run's records, which `history` hears on the way, so that a long log is read once."""
+    for record in read_events(folder.events) if folder.events.exists() else ():
+        history.add(record)
+        yield record

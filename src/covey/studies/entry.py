@@ -1,0 +1,60 @@
+"""One run of a comparison: one plan under one seed, in an ordinary run folder."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from covey.api.launch import launch
+from covey.errors import RunError
+from covey.runs.folder import RunFolder
+from covey.studies.folder import read_record, write_record
+from covey.studies.inspection import Start, changed, inspected
+from covey.studies.plans import Candidate
+
+
+@dataclass(frozen=True)
+class Entry:
+    candidate: Candidate
+    seed: int
+    folder: RunFolder
+
+    @property
+    def divergence(self) -> str | None:
+        """Why the run ended without a summary. It would do so again, so it is not run again."""
+        return None if self.folder.summary.exists() else self._note().get("divergence")
+
+    @property
+    def ended(self) -> bool:
+        return self.folder.summary.exists() or bool(self.divergence)
+
+    def inspect(self, device: str) -> Start:
+        if not self.folder.config.exists():
+            self.folder.require_unused()
+        start = inspected(self.candidate.request(seed=self.seed, device=device), self.folder)
+        if self.folder.config.exists() and self._note().get("code", start.code) != start.code:
+            raise changed(self.folder, "in which your own loss or parts had other code")
+        return start
+
+    def perform(self, code: str, workers: int, device: str) -> None:
+        """`workers` are the cores that it may take."""
+        engine = "processes" if workers > 1 else "inline"
+        request = self.candidate.request(seed=self.seed, device=device, engine=engine, workers=workers)
+        RunFolder(self.folder.path.parent).create()
+        self._write_note(code=code)
+        try:
+            launch(request, self.folder, resuming=self.folder.config.exists(), progress=False)
+        except RunError as error:
+            if not has_diverged(error):
+                raise
+            self._write_note(code=code, divergence=str(error))
+
+    def _note(self) -> dict[str, Any]:
+        path = self.folder.path.with_suffix(".json")
+        return read_record(path) if path.exists() and self.folder.config.exists() else {}
+
+    def _write_note(self, **contents: str) -> None:
+        """Beside the run, whose own folder must be empty when it starts."""
+        write_record(self.folder.path.with_suffix(".json"), **contents)
+
+
+def has_diverged(error: Exception) -> bool:
+    return str(error).startswith("Training diverged")

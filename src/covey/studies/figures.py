@@ -1,0 +1,109 @@
+"""The figures of a comparison's runs, and of its plans over their seeds."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from covey.studies.course import Course, Mark
+from covey.studies.entry import Entry
+
+Status = Literal["reached", "missed", "diverged", "failed"]
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ComparedRun:
+    """One plan under one seed. The three costs are those to the target, or else infinite."""
+
+    seed: int
+    path: Path
+    status: Status
+    reason: str  # why it diverged or failed
+    accuracy: float | None  # at its end; None for regression, or if it diverged or failed
+    loss: float | None
+    rounds: float
+    seconds: float  # simulated
+    bytes: float  # up and down
+    memory_bytes: int | None  # of the slowest client
+    summary: dict[str, Any] | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Target:
+    measure: Literal["accuracy", "loss"]
+    level: float | None  # None if no plan trained to its end
+    window: int = 1
+    set_by: str | None = None  # the plan whose level it is, unless the user gave one
+
+    @classmethod
+    def of_plan(
+        cls, name: str, courses: Sequence[Course], measure: Literal["accuracy", "loss"], window: int
+    ) -> "Target":
+        """The best level that the plan reached under every seed."""
+        levels = [[level for _, level in course.levels(measure, window)] for course in courses]
+        if not all(levels):
+            return cls(measure, None, window)
+        level = min(map(max, levels)) if measure == "accuracy" else max(map(min, levels))
+        return cls(measure, level, window, name)
+
+    def reached_at(self, course: Course) -> Mark | None:
+        sign = 1 if self.measure == "accuracy" else -1
+        levels = course.levels(self.measure, self.window)
+        return next((m for m, v in levels if self.level is not None and sign * v >= sign * self.level), None)
+
+
+def trouble(entry: Entry, course: Course, failure: str | None) -> tuple[Status, str] | None:
+    if failure:
+        return "failed", failure
+    if divergence := entry.divergence:
+        return "diverged", divergence
+    if course.marks and course.marks[-1].loss is None:
+        return "diverged", "The final model's loss is not finite."
+    return None
+
+
+def compared_run(entry: Entry, course: Course, target: Target, failure: str | None) -> ComparedRun:
+    troubled, stored = trouble(entry, course, failure), entry.folder.summary
+    mark = None if troubled else target.reached_at(course)
+    status, reason = troubled or ("reached" if mark else "missed", "")
+    accuracy, loss = (None, None) if troubled else (course.marks[-1].accuracy, course.marks[-1].loss)
+    rounds, seconds, traffic = (mark.rounds, mark.seconds, mark.bytes) if mark else (math.inf,) * 3
+    summary = json.loads(stored.read_bytes()) if stored.exists() else None
+    return ComparedRun(
+        entry.seed,
+        entry.folder.path,
+        status,
+        reason,
+        accuracy,
+        loss,
+        rounds,
+        seconds,
+        traffic,
+        course.slowest_memory,
+        summary,
+    )
+
+
+def plan_row(name: str, runs: Sequence[ComparedRun], measure: str) -> Row:
+    """A run without a score leaves the plan without one, since a mean of the others would hide it."""
+    scores, statuses = [getattr(run, measure) for run in runs], [run.status for run in runs]
+    whole = None not in scores
+    return {
+        "plan": name,
+        "seeds": len(runs),
+        **{status: statuses.count(status) for status in get_args(Status)},
+        measure: statistics.fmean(scores) if whole else None,
+        f"{measure}_deviation": statistics.stdev(scores) if whole and len(runs) > 1 else None,
+        **{
+            cost: statistics.median(getattr(r, cost) for r in runs) for cost in ("rounds", "seconds", "bytes")
+        },
+        "memory_bytes": _most(run.memory_bytes for run in runs),
+    }
+
+
+def _most(values: Iterable[int | None]) -> int | None:
+    return max((value for value in values if value is not None), default=None)

@@ -1,0 +1,92 @@
+"""A study's folder. One process at a time writes to it, and it never takes over a folder of other files."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from covey.errors import InputError, require
+from covey.runs.configuration import Values
+from covey.runs.files import PARTIAL, write_atomically
+from covey.runs.folder import RunFolder
+from covey.runs.settings import PLACEMENT, PYTHON_OBJECT
+
+FORMAT = 1
+_LONGEST_NAME = 60
+
+
+class StudyFolder:
+    def __init__(self, kind: str, out: str | os.PathLike[str] | None, question: Values) -> None:
+        """Without `out` it is named after the `question`, so that the same command finds it again."""
+        asked = {name: value for name, value in question.items() if name not in PLACEMENT}
+        default = Path("runs", f"{kind}-{digest(json.dumps(described(asked), sort_keys=True))}")
+        self.path = Path(out or default).expanduser().absolute()
+        self._kind, self._record = kind, self.path / "study.json"
+
+    def stored(self) -> dict[str, Any]:
+        """What the study has saved, or nothing if it is new."""
+        if not self._record.exists():
+            leftovers = {".lock", self._record.name + PARTIAL}
+            require(
+                not self.path.exists() or (self.path.is_dir() and leftovers >= set(os.listdir(self.path))),
+                f"{self.path} holds other files. Give --out a new or empty folder.",
+            )
+            return {}
+        record = read_record(self._record)
+        require(
+            record.get("kind") == self._kind,
+            f"{self.path} belongs to covey {record.get('kind')}. Choose another --out.",
+        )
+        return record
+
+    def save(self, **contents: Any) -> None:
+        write_record(self._record, kind=self._kind, **contents)
+
+    def write(self, name: str, text: str) -> None:
+        write_atomically(self.path / name, text.encode(errors="replace"), durable=False)
+
+    @contextmanager
+    def occupied(self) -> Iterator[None]:
+        RunFolder(self.path).create()
+        with RunFolder(self.path).locked():
+            yield
+
+
+def write_record(path: Path, **contents: Any) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT, **contents}, indent=1).encode() + b"\n")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        newer = record["format"] > FORMAT
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path} is damaged. Restore it, or choose another --out.") from error
+    require(not newer, f"{path} is from a newer version of Covey. Upgrade it, or choose another --out.")
+    return record
+
+
+def described(values: Values) -> Values:
+    """As plain data, with a placeholder for each object."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value):
+            return list(value)
+        return value if isinstance(value, str | int | float | None) else PYTHON_OBJECT
+
+    return {name: plain(value) for name, value in values.items()}
+
+
+def folder_name(name: str) -> str:
+    """Safe on any file system, and still recognisable."""
+    spaced = name.replace(" ", "_")
+    safe = re.sub(r"[^\w+=.-]|^[.-]|\.(?!\d)", "-", spaced, flags=re.ASCII)[:_LONGEST_NAME]
+    return safe if safe == spaced else f"{safe.strip('-')}-{digest(name)}".lstrip("-")
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
