@@ -23,14 +23,14 @@ def _first_line(documented: object) -> str:
     return (inspect.getdoc(documented) or "").partition("\n")[0]
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(str, value)) or "none"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def _with_settings(description: str, settings: Mapping[str, Any]) -> str:
-    assignments = "  ".join(f"{name}={_text(value)}" for name, value in settings.items())
+    assignments = "  ".join(f"{name}={as_text(value)}" for name, value in settings.items())
     return f"{description}\n{assignments}".strip()
 
 
@@ -61,10 +61,15 @@ def _settings() -> Mapping[str, str]:
     rows = {}
     for name in NAMES:
         field = Settings.model_fields[name]
-        choices = choices_of(field.annotation)
-        default = "" if field.default in (None, ()) else f"={_text(field.default)}"
-        rows[name + default] = f"{field.description}" + (f" One of: {', '.join(choices)}." if choices else "")
+        default = "" if field.default in (None, ()) else f"={as_text(field.default)}"
+        rows[name + default] = described_setting(name)
     return rows
+
+
+def described_setting(name: str) -> str:
+    field = Settings.model_fields[name]
+    choices = choices_of(field.annotation)
+    return f"{field.description}" + (f" One of: {', '.join(choices)}." if choices else "")
 
 
 _TOPICS: dict[str, Callable[[], Mapping[str, str]]] = {

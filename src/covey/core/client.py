@@ -156,11 +156,15 @@ class _Training:
         epoch = epoch_sizes(len(data.train), local.batch_size, schema.needs_pairs)
         examples = self._examples(data.train)
         adjustments = Adjustments(anchor=start)
-        briefings = [self._briefing(rule.name) for rule in plan.rules]
+        briefings = [self._briefing(rule.name, examples) for rule in plan.rules]
         for rule, briefing in zip(plan.rules, briefings, strict=True):
             rule.adjust(briefing, adjustments)
+        received = start | buffers | self._projection.project_all(own)
+        start = adjustments.anchor = start | {
+            name: start[name] + by for name, by in adjustments.offset.items()
+        }
         lesson = Lesson(
-            weights=start | buffers | self._projection.project_all(own),
+            weights=received | start,
             batches=training_batches(examples, sizes, local, seeds.stream(task.seed, "batches")),
             local=local,
             lr=task.lr,
@@ -175,7 +179,7 @@ class _Training:
         passes, start_gradient = TRAINING_OPERATIONS * sum(sizes), {}
         score = Score()
         if test_batch and data.held_out:
-            score = trainer.evaluate(lesson.weights, plain_batches(data.held_out, test_batch, local), local)
+            score = trainer.evaluate(received, plain_batches(data.held_out, test_batch, local), local)
             passes += FORWARD_OPERATIONS * score.examples
         if adjustments.start_gradient:
             passes += TRAINING_OPERATIONS * len(examples)
@@ -212,6 +216,7 @@ class _Training:
             fields[messages.BATCHES] = plain({name: row.astype(np.float32) for name, row in series.items()})
         if local.test_locally and data.held_out:
             weights = {name: np.array(values) for name, values in trained.weights.items()}
+            weights |= {name: weights[name] - by for name, by in adjustments.offset.items()}
             after = trainer.evaluate(weights, plain_batches(data.held_out, local.batch_size, local), local)
             fields[messages.SCORE] = plain({messages.SCORE: np.array([after.loss, after.accuracy])})
             passes += FORWARD_OPERATIONS * after.examples
@@ -257,7 +262,7 @@ class _Training:
             examples = stage.training_examples(examples, gift or self._state.get(stage.name, {}))
         return examples
 
-    def _briefing(self, rule: str) -> Briefing:
+    def _briefing(self, rule: str, examples: Examples) -> Briefing:
         side, received = self._sides.get(rule), self._received.get(rule, {})
         memory: Tensors = {}
         if side and side.reduction is Reduction.POPULATION_MEAN:
@@ -267,7 +272,14 @@ class _Training:
         elif side and side.full:
             memory = self._state.get(rule, {})
         return Briefing(
-            self._schema, self._local, self._task.round, self._task.lr, self._start, received, memory
+            self._schema,
+            self._local,
+            self._task.round,
+            self._task.lr,
+            self._start,
+            received,
+            memory,
+            examples,
         )
 
     def _encode(self, briefings: list[Briefing], debriefing: Debriefing) -> Fields:

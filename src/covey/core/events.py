@@ -25,6 +25,7 @@ class Ticket:
     lr: float
     issued: float
     selection: Selection
+    effort: float = 1.0  # its steps, over those that the plan gives this client
     first: bool = False  # whether the client has yet to complete a training task
     stage: int = TRAINING
     holds: bool = False  # whether the client has this standing selection already

@@ -36,6 +36,8 @@ class Adjustments:
     pull: float = 0.0
     shift: Tensors = field(default_factory=dict)
     step_shift: Tensors = field(default_factory=dict)
+    # Added to the starting weights for the length of the task, and no part of its change. The core does this.
+    offset: Tensors = field(default_factory=dict)
     momentum: dict[str, float] = field(default_factory=dict)  # in place of the plan's
     sum_gradients: set[str] = field(default_factory=set)  # of the loss alone, over the steps
     start_gradient: set[str] = field(default_factory=set)  # on all examples, before the first step

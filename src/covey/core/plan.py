@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, get_args
 
 from covey.core import messages
+from covey.core.averaging import Averaging
 from covey.core.local import Local
 from covey.core.privacy import Privacy
 from covey.core.schema import Schema
@@ -17,6 +18,7 @@ from covey.core.slots.rule import Rule, SideData
 from covey.core.slots.schedule import Schedule
 from covey.core.slots.stage import Stage
 from covey.core.slots.view import Full, View
+from covey.core.workload import Pace
 from covey.errors import require, unknown
 
 Weighting = Literal["examples", "uniform"]
@@ -46,6 +48,8 @@ class Plan:
     stages: Sequence[Stage] = ()
     local_layers: Layers | None = None
     privacy: Privacy | None = None
+    pace: Pace | None = None
+    averaging: Averaging | None = None
     send_frozen: bool = True
 
     def __post_init__(self) -> None:
@@ -53,7 +57,7 @@ class Plan:
         object.__setattr__(self, "stages", tuple(self.stages))
         for slot, kind in _SLOTS.items():
             part = getattr(self, slot)
-            absent = part is None and slot in ("local_layers", "privacy")
+            absent = part is None and slot in ("local_layers", "privacy", "pace", "averaging")
             require(
                 absent or isinstance(part, kind), f"A plan's {slot} must be a {kind.__name__}, not {part!r}."
             )
@@ -125,4 +129,6 @@ _SLOTS: dict[str, type] = {
     "optimizer": Optimizer,
     "local_layers": Layers,
     "privacy": Privacy,
+    "pace": Pace,
+    "averaging": Averaging,
 }

@@ -54,6 +54,7 @@ class Roster:
         self.seconds = np.full((len(self.examples), len(Timing._fields)), np.nan, np.float32)
         self.most_active = len(self.active)
         self._issued, self._changed = 0, False
+        self._timed, self._log_seconds = 0, 0.0  # clients, and the sum over their computing times
         self.reached: Counter[int] = Counter()  # by n, how many clients have counted in n steps or more
         self._ranking: Ranking | None = None  # kept only while something asks for `slowness`
 
@@ -75,14 +76,24 @@ class Roster:
     def note(self, client: int, timing: Timing) -> None:
         """`timing` is as for the full model, so that clients with different slices compare."""
         old, ranking = self.timing(client), self._ranking
+        self._timed, self._log_seconds = self._timed + (old is None), self._log_seconds - self._log(client)
         if ranking is not None and old:
             ranking.remove(client, self._total(client))
         self.seconds[client] = [
             a + _NEWEST_WEIGHT * (b - a) for a, b in zip(old or timing, timing, strict=True)
         ]
+        self._log_seconds += self._log(client)
         if ranking is not None and self.timing(client):
             ranking.add(client, self._total(client))
             self._ranking = None if ranking.worn else ranking
+
+    def speed(self, client: int) -> float:
+        """How many times faster than the geometric mean it computes the plan's work. 1 until it is timed."""
+        return math.exp(self._log_seconds / self._timed - self._log(client)) if self.timing(client) else 1.0
+
+    def _log(self, client: int) -> float:
+        seconds = float(self.seconds[client, 0])
+        return 0.0 if math.isnan(seconds) else math.log(min(max(seconds, 1e-9), 1e9))
 
     def count(self, clients: Iterable[int]) -> None:
         """For a step that used these clients' replies."""
@@ -135,16 +146,18 @@ class Roster:
         used = np.flatnonzero((self.turns > 0) | (self.last_accepted != NO_TASK))
         columns = {name: getattr(self, name)[used] for name in _COLUMNS}
         enrolment = {name: getattr(self, name) for name in _ENROLMENT if self._changed}
-        return columns | enrolment | {"used": used, "most_active": self.most_active, "issued": self._issued}
+        counts = {"most_active": self.most_active, "issued": self._issued}
+        return columns | enrolment | counts | {"used": used, "timed": (self._timed, self._log_seconds)}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._issued, self._ranking = saved["issued"], None
+        self._timed, self._log_seconds = saved["timed"]
         self.most_active, self._changed = saved["most_active"], "examples" in saved
         for name in _ENROLMENT if self._changed else ():
             setattr(self, name, np.array(saved[name]))
         for name, blank in _COLUMNS.items():
             column = np.full((len(self.examples), *saved[name].shape[1:]), blank, saved[name].dtype)
-            column[saved.get("used", slice(None))] = saved[name]
+            column[saved["used"]] = saved[name]
             setattr(self, name, column)
         self.active = np.flatnonzero(self.examples)
         at_least = np.bincount(self.counted)[::-1].cumsum()[::-1].tolist()

@@ -23,6 +23,7 @@ from typing import Any
 
 from covey.core import population, seeds
 from covey.core.aids import Aids
+from covey.core.batches import batch_sizes
 from covey.core.buffer import Buffer
 from covey.core.events import (
     Action,
@@ -59,7 +60,7 @@ from covey.core.slots.merge import Models
 from covey.core.slots.view import VERSION, Occasion
 from covey.core.step import Global, first_version, next_version
 from covey.core.tickets import Tickets
-from covey.core.workload import Workload
+from covey.core.workload import Workload, adjusted
 from covey.errors import require
 
 _COUNTS = ("version", "rounds", "accepted", "draws")
@@ -103,7 +104,9 @@ class Server:
 
     def weights_with(self, local: Tensors) -> Tensors:
         """The same with one client's local layers."""
-        model = self.plan.view.export(self.schema, self.state.view, self.state.model | local)
+        model = self.plan.view.export(
+            self.schema, self.state.view, self.state.model | self.state.average | local
+        )
         return self.schema.as_stored(model) | self._frozen
 
     @property
@@ -222,6 +225,15 @@ class Server:
         occasion = Occasion(client, self.rounds, rng, plan.local, plan.schedule.per_round, roster)
         selection = plan.view.select(self.schema, self.state.view, occasion)
         own = self.workload_of(client)
+        work, effort = (own.batch_size, own.local_epochs, own.local_steps), 1.0
+        if plan.pace:
+            planned = len(
+                batch_sizes(
+                    int(roster.examples[client]), adjusted(plan.local, *work), self.schema.needs_pairs
+                )
+            )
+            steps = plan.pace.steps(planned, roster.speed(client))
+            work, effort = (own.batch_size, 0, steps), steps / planned
         ticket = Ticket(
             task=roster.next_task(),
             client=client,
@@ -235,7 +247,8 @@ class Server:
             selection=selection,
             holds=VERSION in selection and bool(selection[VERSION] == roster.holding[client]),
             era=self.intake.era,
-            work=(own.batch_size, own.local_epochs, own.local_steps),
+            work=work,
+            effort=effort,
             first=not roster.trained[client],
         )
         self.tickets[ticket.task] = ticket
@@ -258,6 +271,7 @@ class Server:
         del self.tickets[ticket.task]
         self.roster.last_accepted[ticket.client] = ticket.task
         self.roster.trained[ticket.client] = True
+        timing = timing.scaled(1 / ticket.effort, 1)
         if ticket.selection:
             work, size = self.plan.view.projection(self.schema, ticket.selection).shares
             self.buffer.selections.append(ticket.selection)

@@ -1,6 +1,6 @@
 """The server's step, as a function from one version of the global state to the next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Global:
     rules: dict[str, Tensors]
     optimizer: dict[str, Tensors]  # by tensor
     view: Tensors
+    average: Tensors = field(default_factory=dict)  # of the models so far, if the plan keeps one
 
 
 def first_version(plan: Plan, schema: Schema, weights: Tensors, seed: int, aids: Aids) -> Global:
@@ -71,7 +72,8 @@ def next_version(
         model[name] = np.asarray(np.maximum(model[name], values))
     require_finite("the next model", model)
     step = Step(old.model, model, buffer.selections, buffer.timings, sides)
-    state = Global(model, rules, optimizer, plan.view.adapt(intake.schema, old.view, step))
+    average = plan.averaging.advanced(intake.schema, old.average, model, version) if plan.averaging else {}
+    state = Global(model, rules, optimizer, plan.view.adapt(intake.schema, old.view, step), average)
     return state, {part: figures for part, figures in observed.items() if figures}
 
 

@@ -3,6 +3,10 @@
 from dataclasses import dataclass, replace
 
 from covey.core.local import Local
+from covey.core.slots.part import Part
+from covey.errors import require
+
+_MOST_CHANGE = 4
 
 
 @dataclass(frozen=True)
@@ -20,3 +24,20 @@ def adjusted(local: Local, batch_size: int, epochs: int, steps: int) -> Local:
         return local
     work = {"epochs": epochs or 1, "steps": steps or None} if epochs or steps else {}
     return replace(local, batch_size=batch_size or local.batch_size, **work)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Pace(Part):
+    """A client takes the plan's steps times (typical time / its time)^exponent, within a factor of four.
+
+    The times are those that the server has seen the plan's work take, and the typical one is their geometric
+    mean. At 1, all clients compute for about as long. A client not yet timed takes the plan's steps.
+    """
+
+    exponent: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(0 < self.exponent <= 2, f"pace is an exponent above 0 and at most 2, not {self.exponent}.")
+
+    def steps(self, planned: int, speed: float) -> int:
+        return max(round(planned * min(max(speed**self.exponent, 1 / _MOST_CHANGE), _MOST_CHANGE)), 1)

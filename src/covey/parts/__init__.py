@@ -1,11 +1,13 @@
 """The parts that plans are made of."""
 
+from covey.core.averaging import Averaging
 from covey.core.privacy import Privacy
 from covey.core.rates import Cosine, HalfLife, Milestones
 from covey.core.slots.codec import Raw
 from covey.core.slots.merge import Mean
 from covey.core.slots.optimizer import Sgd
 from covey.core.slots.view import Full
+from covey.core.workload import Pace
 from covey.parts.channels import Channels
 from covey.parts.choices import Prefix, Random, Ranked, Rolling
 from covey.parts.codecs import BFloat16, Half, Quantised, TopK
@@ -18,7 +20,7 @@ from covey.parts.pruning.baselines import Given, Iterative, Static
 from covey.parts.pruning.initial import InitialPruning
 from covey.parts.pruning.view import Mask
 from covey.parts.robust import Krum, Median, NormBound, TrimmedMean
-from covey.parts.rules import DriftDiversity, DynamicRegulariser, Proximal
+from covey.parts.rules import DriftDiversity, DynamicRegulariser, LogitAdjustment, Proximal
 from covey.parts.schedules import Buffered, Poisson, Rounds
 from covey.parts.shuffling import SyntheticShuffle
 from covey.parts.sketch import Sketch
@@ -28,6 +30,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "Adaptive",
+    "Averaging",
     "BFloat16",
     "Buffered",
     "Channels",
@@ -47,6 +50,7 @@ __all__ = [
     "Iterative",
     "Krum",
     "Last",
+    "LogitAdjustment",
     "Mask",
     "Mean",
     "Median",
@@ -57,6 +61,7 @@ __all__ = [
     "NormBound",
     "Normalised",
     "Norms",
+    "Pace",
     "Poisson",
     "Polynomial",
     "Prefix",

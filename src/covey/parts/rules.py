@@ -8,7 +8,7 @@ import numpy as np
 from covey.core.examples import Array
 from covey.core.learner import Adjustments
 from covey.core.regions import Patches
-from covey.core.schema import Schema, Tensors
+from covey.core.schema import Role, Schema, Tensors
 from covey.core.slots.rule import Briefing, Reduction, Rule, SideData
 from covey.errors import require
 
@@ -25,6 +25,34 @@ class Proximal(Rule):
 
     def adjust(self, briefing: Briefing, adjustments: Adjustments) -> None:
         adjustments.pull += self.mu
+
+
+@dataclass(frozen=True)
+class LogitAdjustment(Rule):
+    """Trains on logits + τ·log(1 + the client's count of each class) (Menon et al., ICLR 2021).
+
+    The client's mix of labels is then explained already, and the model need not learn it. The term is put on
+    the output layer's bias, so without one, or without cross-entropy over classes, the rule does nothing.
+    The model learns as if all classes were equally common.
+    """
+
+    tau: float = 1.0
+    name = "logit_adjustment"
+
+    def __post_init__(self) -> None:
+        require(0 <= self.tau < math.inf, f"logit_adjustment must be 0 or more, not {self.tau}.")
+
+    def adjust(self, briefing: Briefing, adjustments: Adjustments) -> None:
+        schema, loss = briefing.schema, briefing.local.loss
+        last = schema.names(Role.TRAINABLE, Role.LOCAL)[-1]
+        bias = briefing.start.get(last) if last.endswith("bias") else None
+        if (
+            bias is not None
+            and bias.shape == (schema.classes,)
+            and (loss == "cross-entropy" or callable(loss))
+        ):
+            logs = np.log1p(np.bincount(briefing.examples.targets, minlength=schema.classes))
+            adjustments.offset[last] = (self.tau * (logs - logs.mean())).astype(bias.dtype)
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,16 @@ from covey.core.slots.schedule import Schedule
 from covey.core.slots.view import Full, View
 from covey.errors import InputError, require
 from covey.parts import (
+    Averaging,
     Buffered,
     Channels,
     DriftDiversity,
     Fitting,
     Given,
+    LogitAdjustment,
     Mask,
     Named,
+    Pace,
     Poisson,
     Privacy,
     Rounds,
@@ -96,13 +99,23 @@ def build_plan(settings: Settings, recipe: Recipe, clients: int, own_loss: OwnLo
             hasattr(changes["merge"], "staleness"), f"The merge of {settings.algorithm} has no staleness."
         )
         changes["merge"] = replace(changes["merge"], staleness=spelling.part("staleness", settings.staleness))
+    if settings.pace is not None:
+        changes["pace"] = Pace(settings.pace) if settings.pace else None
+    if settings.averaging is not None:
+        changes["averaging"] = Averaging(settings.averaging) if settings.averaging else None
+    rules = list(plan.rules)
+    if settings.logit_adjustment is not None:
+        place = next((n for n, rule in enumerate(rules) if isinstance(rule, LogitAdjustment)), len(rules))
+        rules[place : place + 1] = (
+            [LogitAdjustment(settings.logit_adjustment)] if settings.logit_adjustment else []
+        )
     if settings.drift_diversity and DriftDiversity() not in plan.rules:
         require(
             changes["schedule"].step_replies > 1,
             "drift_diversity compares a step's replies, and each step has one. Raise buffer or per_round.",
         )
-        changes["rules"] = (*plan.rules, DriftDiversity())
-    return replace(plan, **changes, stages=(*plan.stages, *_shuffle(settings)))
+        rules.append(DriftDiversity())
+    return replace(plan, **changes, rules=rules, stages=(*plan.stages, *_shuffle(settings)))
 
 
 def ready_made_path(settings: Settings) -> bool:
@@ -132,6 +145,9 @@ def plan_settings(plan: Plan) -> dict[str, Any]:
         "gamma": decay.gamma if isinstance(decay, Milestones) else Milestones.gamma,
         "half_life": decay.rounds if isinstance(decay, HalfLife) else None,
         "send_frozen": plan.send_frozen,
+        "pace": plan.pace.exponent if plan.pace else 0.0,
+        "logit_adjustment": next((r.tau for r in plan.rules if isinstance(r, LogitAdjustment)), 0.0),
+        "averaging": plan.averaging.share if plan.averaging else 0.0,
         **{name: value for name in _LOCAL if not callable(value := getattr(local, name))},
     }
 

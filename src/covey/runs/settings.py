@@ -73,6 +73,15 @@ class Settings(BaseModel):
     local_layers: tuple[str, ...] = _setting(
         "Parts", (), "Layers that stay with each client: names, norms (FedBN) or last."
     )
+    pace: NonNegative | None = _setting(
+        "Parts", None, "How far local steps follow each client's speed: 0 not at all, 1 in proportion."
+    )
+    logit_adjustment: NonNegative | None = _setting(
+        "Parts", None, "How far training discounts a client's own mix of labels: 0 not at all, 1 fully."
+    )
+    averaging: Chance | None = _setting(
+        "Parts", None, "Evaluate and save the mean model of about this last share of the run. 0 is off."
+    )
     send_frozen: bool | None = _setting(
         "Parts", None, "Send frozen tensors once. If false, clients have them from their own model."
     )

@@ -29,6 +29,7 @@ PARTS: Mapping[str, Choices] = {
     "proximal": {"rules": [parts.Proximal()]},
     "control variates": {"rules": [parts.ControlVariates()]},
     "dynamic regulariser": {"rules": [parts.DynamicRegulariser()]},
+    "logit adjustment": {"rules": [parts.LogitAdjustment()]},
     "drift diversity": {"rules": [parts.DriftDiversity()]},
     "16-bit up": {"uplink": parts.Half()},
     "4-bit up": {"uplink": parts.Quantised(4)},
@@ -50,5 +51,7 @@ PARTS: Mapping[str, Choices] = {
     "server top-k": {"optimizer": parts.TopKMomentum(momentum=0.3, fraction=0.25)},
     "synthetic shuffling": {"stages": [parts.SyntheticShuffle("vae", samples=4, steps=1)]},
     "local layers": {"local_layers": parts.Last(1)},
+    "pace": {"pace": parts.Pace()},
+    "averaging": {"averaging": parts.Averaging()},
     "privacy": {"privacy": parts.Privacy(noise=0.02)},
 }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import ClassVar
 
+from covey.core.examples import Examples
 from covey.core.learner import Adjustments
 from covey.core.local import Local
 from covey.core.regions import Patches
@@ -43,6 +44,7 @@ class Briefing:
     start: Tensors
     received: Tensors  # the server's state for this rule
     memory: Tensors  # the client's own
+    examples: Examples  # that it trains on
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,40 @@
+"""A running average of the server's models, as the model that is evaluated and saved."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from covey.core.schema import Role, Schema, Tensors
+from covey.core.slots.part import Incompatible, Part
+from covey.errors import require
+
+if TYPE_CHECKING:
+    from covey.core.plan import Plan
+
+
+@dataclass(frozen=True)
+class Averaging(Part):
+    """x̄ ← x̄ + (x − x̄) / (1 + share·t), after the step that follows t others (Shamir and Zhang, ICML 2013).
+
+    x̄ covers about the last `share` of the run so far, which evens out the noise of single steps. Clients
+    go on training from x, so it costs them nothing.
+    """
+
+    share: float = 0.2
+
+    def __post_init__(self) -> None:
+        require(0 < self.share <= 1, f"averaging is a share of the run, at most 1, not {self.share}.")
+
+    def check(self, plan: "Plan") -> None:
+        if plan.view.replaces_kernels:
+            raise Incompatible(self, plan.view, "The mean would not have the last mask or sketch. Drop one.")
+
+    def advanced(self, schema: Schema, average: Tensors, model: Tensors, steps: int) -> Tensors:
+        weight = 1 / (1 + self.share * steps)
+        return {
+            name: np.asarray(
+                average[name] + weight * (model[name] - average[name]) if average else model[name]
+            )
+            for name in schema.names(Role.TRAINABLE, Role.STATISTIC)
+        }

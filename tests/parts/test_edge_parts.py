@@ -1,0 +1,75 @@
+"""Logit adjustment, pace and averaging, against short loops of their own."""
+
+import numpy as np
+import pytest
+import torch
+from small import BLOBS, bits, blobs, tiny, weights
+from torch.nn import functional
+
+from covey import InputError
+
+X, Y = blobs(60)
+
+
+@pytest.mark.parametrize("more", [{}, {"algorithm": "fedprox", "mu": 0.5}])
+def test_logit_adjustment_trains_on_logits_plus_the_log_counts(run, more):
+    x, y, start = X[Y > 0][5:], Y[Y > 0][5:], tiny()
+    settings = {"clients": 1, "rounds": 1, "local_steps": 5, "batch_size": 100, "lr": 0.3, "test": (X, Y)}
+    result = run(model=start, data=(x, y), logit_adjustment=0.7, **settings, **more)
+    anchors, logs = [p.detach().clone() for p in start.parameters()], torch.tensor(np.bincount(y)).log1p()
+    for _ in range(5):
+        loss = functional.cross_entropy(start(torch.tensor(x)) + 0.7 * logs, torch.tensor(y))
+        loss += (
+            more.get("mu", 0)
+            / 2
+            * sum((p - a).square().sum() for p, a in zip(start.parameters(), anchors, strict=True))
+        )
+        for parameter, gradient in zip(
+            start.parameters(), torch.autograd.grad(loss, start.parameters()), strict=True
+        ):
+            parameter.data -= 0.3 * gradient
+    torch.testing.assert_close(weights(result), dict(start.state_dict()))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model": lambda: torch.nn.Linear(6, 3, bias=False), **BLOBS},
+        {"model": lambda: torch.nn.Linear(6, 1), "data": (X, X[:, 0] / 9)},
+        {"model": tiny, "local_layers": "last", "holdout": 0.2, **BLOBS},
+    ],
+)
+def test_logit_adjustment_does_nothing_without_a_shared_bias_over_classes(run, settings):
+    assert bits(run(rounds=1, logit_adjustment=1, **settings)) == bits(run(rounds=1, **settings))
+
+
+@pytest.mark.parametrize(("pace", "expected"), [(1, [20, 40, 80]), (0.5, [28, 40, 57]), (0, [40, 40, 40])])
+def test_steps_follow_the_observed_speed_and_stay_there(run, tmp_path, pace, expected):
+    rows = "".join(f"{rate},1,1\n" for rate in (1, 2, 4))
+    (fleet := tmp_path / "fleet.csv").write_text(
+        f"gflops,download_megabytes_per_s,upload_megabytes_per_s\n{rows}"
+    )
+    result = run(
+        model=tiny, clients=3, fleet=fleet, local_steps=40, batch_size=4, rounds=4, pace=pace, **BLOBS
+    )
+    steps = np.reshape(
+        [t["steps"] for t in sorted(result.events("task"), key=lambda t: (t["round"], t["client"]))], (4, 3)
+    )
+    assert steps.tolist() == [[40, 40, 40], expected, expected, expected]
+
+
+def test_the_saved_model_is_the_running_average_and_training_is_untouched(run):
+    settings = {"model": tiny, "clients": 2, "lr": 0.5, **BLOBS}
+    plain = [run(**settings, rounds=rounds) for rounds in (1, 2, 3)]
+    first, second, third = map(weights, plain)
+    averaged = run(**settings, rounds=3, averaging=1)
+    torch.testing.assert_close(
+        weights(averaged), {name: (first[name] + second[name] + third[name]) / 3 for name in first}
+    )
+    assert averaged.events("task") == plain[-1].events("task")
+    loss = functional.cross_entropy(
+        averaged.model(torch.tensor(BLOBS["test"][0])), torch.tensor(BLOBS["test"][1])
+    )
+    assert averaged.summary["loss"] == pytest.approx(loss.item(), 1e-5)
+    with pytest.raises(InputError, match="Averaging cannot be combined with Mask"):
+        run(**settings, averaging=0.2, algorithm="static-prune")
