@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from covey.core.local import Local
     from covey.core.plan import Plan
     from covey.runs.compact import load_compact
+    from covey.studies.comparison import Comparison, compare
     from covey.watching import dashboard
 
 __all__ = [
+    "Comparison",
     "CoveyError",
     "InputError",
     "Local",
@@ -26,6 +28,7 @@ __all__ = [
     "RunError",
     "SiteResult",
     "algorithms",
+    "compare",
     "dashboard",
     "invitations",
     "invite",
@@ -52,6 +55,7 @@ _HOMES = {
     "Local": "core.local",
     "Plan": "core.plan",
     "load_compact": "runs.compact",
+    **dict.fromkeys(("compare", "Comparison"), "studies.comparison"),
 }
 
 

@@ -16,7 +16,6 @@ from small import BLOBS, bits, blobs, command, tiny
 import covey
 from covey.reports.charts.frontier import Cost, on_frontier
 from covey.runs.log import read_events
-from covey.studies.comparison import compare as covey_compare
 from covey.studies.course import Course
 from covey.studies.figures import ComparedRun, Target, plan_row
 from covey.studies.plans import candidates, common_settings
@@ -29,7 +28,7 @@ COMMON = BLOBS | {"model": tiny, "clients": 4, "rounds": 4, "fleet": "edge", "st
 def compare(tmp_path):
     def compare(plans, **settings):
         defaults = COMMON | {"engine": "inline", "progress": False, "out": tmp_path / "study", "seeds": 1}
-        return covey_compare(plans, **(defaults | settings))
+        return covey.compare(plans, **(defaults | settings))
 
     return compare
 

@@ -10,38 +10,10 @@ from covey.cli.output import conclude, reported
 from covey.errors import require
 
 
-def serve(
-    source: Annotated[
-        str | None, typer.Argument(metavar="[FILE.toml|PRESET]", help="Settings to start from.")
-    ] = None,
-    algorithm: flags.Algorithm = None,
-    data: flags.Data = None,
-    label: flags.Label = None,
-    model: flags.Model = None,
-    clients: flags.Clients = None,
-    per_round: flags.PerRound = None,
-    partition: flags.Partition = None,
-    rounds: flags.Rounds = None,
-    local_epochs: flags.LocalEpochs = None,
-    local_steps: flags.LocalSteps = None,
-    batch_size: flags.BatchSize = None,
-    lr: flags.Lr = None,
-    momentum: flags.Momentum = None,
-    fleet: flags.Fleet = None,
-    engine: flags.Engine = None,
-    workers: flags.Workers = None,
-    device: flags.Device = None,
-    eval_every: flags.EvalEvery = None,
-    seed: flags.Seed = None,
-    listen: flags.Listen = None,
-    out: flags.Out = None,
-    dashboard: flags.Dashboard = False,
-    assignments: flags.Set = None,
-) -> None:
+@flags.of_a_run(listen=flags.Listen)
+def serve(settings: dict[str, Any], source: flags.Source = None) -> None:
     """Run a real server, which waits for --clients sites. --data is optional, and only for evaluation."""
-    named = {name: value for name, value in locals().items() if name not in ("source", "assignments")}
-    with reported():
-        conclude(covey.serve(source, **flags.given_settings(named, assignments)))
+    conclude(covey.serve(source, **settings))
 
 
 def invite(

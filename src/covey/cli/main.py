@@ -2,12 +2,12 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import covey
-from covey.cli import federation, flags
+from covey.cli import federation, flags, studies
 from covey.cli.dashboard import dashboard as show_dashboard
 from covey.cli.output import conclude, reported
 
@@ -38,57 +38,32 @@ def _options(
 
 
 @app.command()
-def run(
-    source: Annotated[
-        str | None, typer.Argument(metavar="[FILE.toml|PRESET]", help="Settings to start from.")
-    ] = None,
-    algorithm: flags.Algorithm = None,
-    data: flags.Data = None,
-    label: flags.Label = None,
-    model: flags.Model = None,
-    clients: flags.Clients = None,
-    per_round: flags.PerRound = None,
-    partition: flags.Partition = None,
-    rounds: flags.Rounds = None,
-    local_epochs: flags.LocalEpochs = None,
-    local_steps: flags.LocalSteps = None,
-    batch_size: flags.BatchSize = None,
-    lr: flags.Lr = None,
-    momentum: flags.Momentum = None,
-    fleet: flags.Fleet = None,
-    engine: flags.Engine = None,
-    workers: flags.Workers = None,
-    device: flags.Device = None,
-    eval_every: flags.EvalEvery = None,
-    seed: flags.Seed = None,
-    out: flags.Out = None,
-    dashboard: flags.Dashboard = False,
-    assignments: flags.Set = None,
-) -> None:
+@flags.of_a_run()
+def run(settings: dict[str, Any], source: flags.Source = None) -> None:
     """Simulate a federation. With no settings, run the demo."""
-    named = {name: value for name, value in locals().items() if name not in ("source", "assignments")}
-    with reported():
-        conclude(covey.run(source, **flags.given_settings(named, assignments)))
+    conclude(covey.run(source, **settings))
 
 
 @app.command()
+@flags.of_settings(
+    rounds=flags.Rounds,
+    data=flags.Data,
+    model=flags.Model,
+    engine=flags.Engine,
+    workers=flags.Workers,
+    device=flags.Device,
+    eval_every=flags.EvalEvery,
+    listen=flags.Listen,
+    dashboard=flags.Dashboard,
+)
 def resume(
-    folder: Annotated[str, typer.Argument(metavar="RUN", help="The run's folder.")],
-    rounds: flags.Rounds = None,
-    data: flags.Data = None,
-    model: flags.Model = None,
-    engine: flags.Engine = None,
-    workers: flags.Workers = None,
-    device: flags.Device = None,
-    eval_every: flags.EvalEvery = None,
-    listen: flags.Listen = None,
-    dashboard: flags.Dashboard = False,
-    assignments: flags.Set = None,
+    settings: dict[str, Any], folder: Annotated[str, typer.Argument(metavar="RUN", help="The run's folder.")]
 ) -> None:
     """Continue a stopped run, or extend a finished one with a larger --rounds."""
-    named = {name: value for name, value in locals().items() if name not in ("folder", "assignments")}
-    with reported():
-        conclude(covey.resume(folder, **flags.given_settings(named, assignments)))
+    conclude(covey.resume(folder, **settings))
+
+
+app.command()(studies.compare)
 
 
 for command in (federation.serve, federation.invite, federation.join, show_dashboard):
