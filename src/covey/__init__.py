@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from covey.api import resume, run
     from covey.api.federation import invitations, invite, join, revoke, serve
     from covey.api.joining import SiteResult
+    from covey.api.predicting import predict
+    from covey.api.prediction import Prediction
     from covey.api.reporting import report
     from covey.api.result import Result
     from covey.core.local import Local
@@ -24,6 +26,7 @@ __all__ = [
     "InputError",
     "Local",
     "Plan",
+    "Prediction",
     "Result",
     "RunError",
     "SiteResult",
@@ -35,6 +38,7 @@ __all__ = [
     "join",
     "load_compact",
     "parts",
+    "predict",
     "report",
     "resume",
     "revoke",
@@ -50,6 +54,8 @@ _HOMES = {
     **dict.fromkeys(("serve", "invite", "invitations", "revoke", "join"), "api.federation"),
     "dashboard": "watching",
     "report": "api.reporting",
+    "predict": "api.predicting",
+    "Prediction": "api.prediction",
     "SiteResult": "api.joining",
     "Result": "api.result",
     "Local": "core.local",

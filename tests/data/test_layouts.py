@@ -65,7 +65,8 @@ def test_one_folder_per_client(tmp_path):
         (["a/train.npz", "b/test.npz"], [], "client folder .*b has no train.npz"),
         (["train.npz"], ["train.parquet"], "should hold 1 train file, but"),
         (["train-00000-of-00002.npz"], [], "should hold 2 train files"),
-        (["train.npz"], ["test.csv"], r"test\.csv\. Save it as test\.npz"),
+        (["train.npz"], ["test.xls"], r"test\.xls\. Save it as test\.csv"),
+        (["train.npz"], ["test.csv"], r"test\.csv has a header and no rows"),
         (["train.npz"], ["test.npz"], r"Cannot read .*test\.npz as an \.npz file"),
     ],
 )
@@ -97,10 +98,10 @@ def test_bad_npz(tmp_path, arrays, message):
         ("", "Unknown data set"),
         ("missing.npz", "no file or folder .*missing.npz"),
         ("some/folder", "no file or folder"),
-        ("table.csv", "give an .npz file"),
+        ("table.ods", "give a .csv"),
     ],
 )
 def test_bad_sources(tmp_path, monkeypatch, source, message):
-    monkeypatch.chdir(write_files(tmp_path, {"table.csv": b"a,b"}))
+    monkeypatch.chdir(write_files(tmp_path, {"table.ods": b"a,b"}))
     with pytest.raises(InputError, match=message):
         load(source)

@@ -64,7 +64,6 @@ def test_shards_that_number_classes_differently_agree_by_name(tmp_path):
         ({"label": [0, 1], "pictures": [GREY[0], b"junk"]}, "row 1 of .*bad.parquet as an image"),
         ({"label": [0, 1], "pictures": [GREY[0], None]}, "no image bytes in row 1"),
         ({"label": [0, 1], "pictures": [GREY[0], GREY[0, :4]]}, "row 1 .* Resize"),
-        ({"label": [0], "pictures": [GREY[0].astype(np.uint16)]}, "over 8 bits"),
     ],
 )
 def test_bad_content(tmp_path, options, message):
@@ -79,7 +78,7 @@ def test_bad_files(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(InputError, match=r"bad\.parquet as Parquet"):
         load(str(path))
-    pq.write_table(pa.table({"age": [1], "label": [0]}), path)
+    pq.write_table(pa.table({"front": [b"a"], "side": [b"b"], "label": [0]}), path)
     with pytest.raises(InputError, match="one column of encoded images"):
         load(str(path))
 

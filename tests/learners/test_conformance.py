@@ -15,6 +15,7 @@ from covey import InputError, Local, Plan
 from covey.core.expansion import trainer_for
 from covey.core.learner import Adjustments, Lesson
 from covey.core.masks import Masked
+from covey.data.preparation import Preparation
 from covey.learners.frameworks import FRAMEWORKS, Hosting
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.survey import survey
@@ -43,7 +44,7 @@ class Pair:
         self.torch, self.weights = survey(
             ModelSource(reference, shape, 10, 0), self.batches[0], Local(), channels, kernels=True
         )
-        problem = protocol.Problem(
+        problem = Preparation(
             input_shape=shape, input_type="float32", outputs=10, classes=tuple("0123456789")
         )
         told = protocol.parsed(

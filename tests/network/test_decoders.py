@@ -11,6 +11,7 @@ import pytest
 from covey.core import events, wire
 from covey.core.messages import InvalidMessage, Reply
 from covey.core.roster import Timing
+from covey.data.preparation import Preparation
 from covey.network import protocol, timing
 from covey.testing import PARTS
 from covey.testing.problem import Federation
@@ -117,7 +118,7 @@ def test_the_server_survives_any_reply(parts):
             examples=3,
             framework="torch",
             device="cpu",
-            problem=protocol.Problem(input_shape=(3,), input_type="uint8", outputs=2, classes=("a", "b")),
+            problem=Preparation(input_shape=(3,), input_type="uint8", outputs=2, classes=("a", "b")),
         ),
         protocol.Order(task=4, length=7),
     ],

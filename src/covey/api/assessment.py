@@ -31,10 +31,12 @@ class Assessor:
             return {}
         import torch
 
-        figures = {}
+        figures, outputs, targets = {}, found.outputs, found.targets
+        if self.data.classes is None:
+            outputs, targets = self.data.quantities(outputs), self.data.quantities(targets)
         for name, metric in self.own_metrics.items():
             try:
-                figures[name] = float(metric(torch.tensor(found.outputs), torch.tensor(found.targets)))
+                figures[name] = float(metric(torch.tensor(outputs), torch.tensor(targets)))
             except Exception as error:
                 raise InputError(
                     f"The metric {name} failed with {describe(error)}. It is given two tensors, all the "

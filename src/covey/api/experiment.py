@@ -141,7 +141,7 @@ def _for_local_layers(data: FederatedData, simulated: bool) -> FederatedData:
 def _data(request: Request, fleet: Fleet, dataset: Dataset | None) -> FederatedData:
     settings = request.settings
     if dataset is None and request.data is None:
-        dataset = load(settings.data, label=settings.label, regression=settings.regression)
+        dataset = load(settings.data, **vars(settings.reading))
     elif dataset is None:
         dataset = objects_of(request)
     return federate(
@@ -156,14 +156,7 @@ def _data(request: Request, fleet: Fleet, dataset: Dataset | None) -> FederatedD
 
 def objects_of(request: Request) -> Dataset:
     settings = request.settings
-    return from_objects(
-        request.data,
-        request.test,
-        label=settings.label,
-        regression=settings.regression,
-        clients=settings.clients,
-        aside=[(settings.partition or "").partition("column:")[2]],
-    )
+    return from_objects(request.data, request.test, clients=settings.clients, **vars(settings.reading))
 
 
 def _defaults(settings: Settings, data: FederatedData) -> dict[str, Any]:

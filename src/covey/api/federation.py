@@ -62,6 +62,7 @@ def join(
     data: Any,
     test: Any = None,
     label: str | None = None,
+    ignore: Collection[str] = (),
     model: Any = None,
     algorithm: str | Recipe | Plan | None = None,
     loss: str | OwnLoss | None = None,
@@ -78,7 +79,8 @@ def join(
 ) -> SiteResult:
     """Trains as one site until the run ends, and keeps its state and the final model in `out`.
 
-    `data` is a path, an `(x, y)` pair or a data set, and `test` the site's held-out data. `model`,
+    `data` is a path, an `(x, y)` pair or a data set, and `test` the site's held-out data. A table's
+    `label` is the server's unless given, and `ignore` withholds some of its columns. `model`,
     `algorithm` and `loss` are needed if the server's are not built in. `share` names what the site agrees to
     send besides updates and metrics.
     It gives up after `patience` seconds without a server, or never. `framework` is torch, mindspore
@@ -110,6 +112,7 @@ def join(
         data,
         test,
         label,
+        tuple(name.strip() for name in (ignore.split(",") if isinstance(ignore, str) else ignore)),
         own["model"],
         recipe,
         own_loss(own["loss"]),

@@ -27,6 +27,11 @@ from covey.simulation.sizing import block_size, typical
 if TYPE_CHECKING:
     from covey.learners.torch.learner import TorchModel
 
+_UNPROTECTED = (
+    "The privacy guarantee does not cover the table's preparation: the names of its categories and classes, "
+    "and its columns' means and spreads, are exact. They are in preparation.json, and every client gets them."
+)
+
 
 @dataclass(frozen=True)
 class Groundwork:
@@ -55,12 +60,17 @@ class Groundwork:
         plan = self.experiment.plan
         return [
             *self.experiment.data.notices,
+            *[_UNPROTECTED] * bool(plan.privacy and self.experiment.data.table),
             *self.model.notices,
             *plan.view.notices(self.schema, plan.local, memory),
         ]
 
     def write(self, folder: RunFolder, server: Server | None) -> None:
+        local = self.experiment.plan.local
         write_config(folder, self.experiment.settings)
+        folder.write_preparation(
+            self.experiment.data.preparation.model_copy(update={"mean": local.mean, "std": local.std})
+        )
         if server and server.plan.privacy:
             write_atomically(folder.key, server.secret.key, secret=True)
         if not folder.start.exists():

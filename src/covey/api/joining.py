@@ -2,18 +2,24 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tomli_w
 
 from covey.algorithms import Recipe
 from covey.api.experiment import model_of
 from covey.core.local import OwnLoss
 from covey.core.plan import Plan
-from covey.data import Dataset, from_objects, load
+from covey.data import Dataset, load, objects, sources
+from covey.data.assembly import assemble
+from covey.data.files import is_table
+from covey.data.options import Options
+from covey.data.preparation import Preparation
+from covey.data.raw import RawData
 from covey.errors import InputError, require
 from covey.learners.frameworks import Framework, Hosting
 from covey.network import site_data
@@ -22,7 +28,9 @@ from covey.network.description import agrees, frozen_digest, require_same_model,
 from covey.network.protocol import Description, Profile, Terms
 from covey.network.site_folder import SiteFolder
 from covey.network.workbench import Workbench
-from covey.runs.settings import ELSEWHERE, Settings
+from covey.runs.files import write_atomically
+from covey.runs.folder import MODEL_SETTINGS
+from covey.runs.settings import ELSEWHERE, PYTHON_OBJECT, Settings
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class Premises:
     data: Any
     test: Any
     label: str | None
+    ignore: tuple[str, ...]
     model: Any
     algorithm: Recipe | Plan | None
     loss: OwnLoss | None
@@ -58,43 +67,44 @@ class Premises:
     device: str
     memory_mb: float | None
     say: Callable[[str], None]
-    _dataset: tuple[bool, Dataset] | None = None
+    _dataset: tuple[Options, Dataset] | None = None
     _shown: set[str] | None = None
     _bench: tuple[Description, Workbench] | None = None
 
-    def dataset(self, regression: bool) -> Dataset:
-        if self._dataset is None or self._dataset[0] != regression:
-            if isinstance(self.data, str | os.PathLike):
-                require(
-                    self.test is None, "`test` goes with arrays. Put a test file beside the training file."
-                )
-                dataset = load(os.fspath(self.data), label=self.label, regression=regression)
-            else:
-                dataset = from_objects(self.data, self.test, label=self.label, regression=regression)
-            require(not dataset.natural, "The data holds several clients'. Give one site's folder or arrays.")
-            self._dataset = regression, dataset
+    def dataset(self, options: Options) -> Dataset:
+        if self._dataset is None or self._dataset[0] != options:
+            self._dataset = options, assemble(raw := self._read(options), _applicable(options, raw))
         return self._dataset[1]
 
     def check_data(self) -> None:
-        """Before any wait for a server, which alone knows whether whole numbers are quantities."""
+        """Before any wait for a server, which alone knows how labels, tables and images are to be read."""
+        if isinstance(self.data, str | os.PathLike) and is_table(Path(self.data).expanduser()):
+            sources.own_path(os.fspath(self.data))
+            return
+        options = Options(self.label)
+        raw = self._read(options)
+        if any(part.sheet or part.images for part in raw.parts):
+            return
         try:
-            self.dataset(regression=False)
+            self._dataset = options, assemble(raw, options)
         except InputError as error:
             try:
-                self.dataset(regression=True)
+                assemble(raw, replace(options, regression=True))
             except InputError:
                 raise error from None
 
     def profile(self, terms: Terms) -> Profile:
         settings, _ = self._agreed(terms)
-        dataset = self.dataset(settings.regression)
+        dataset = self.dataset(self._options(settings, self._bench[0].problem if self._bench else None))
+        train = site_data.split(dataset, settings.holdout, settings.seed)[0]
         problem = site_data.problem_of(dataset)
         if terms.knows_classes and problem.classes:
-            problem = problem.model_copy(update={"classes": site_data.numbered(problem.outputs)})
+            problem = problem.with_classes(site_data.numbered(problem.outputs))
         return Profile(
             instance=self.folder.instance,
-            examples=len(site_data.split(dataset, settings.holdout, settings.seed)[0]),
-            problem=problem if terms.asks_problem else None,
+            examples=len(train),
+            problem=problem if terms.asks_problem and not dataset.tables else None,
+            summary=site_data.summary_of(dataset, train) if terms.asks_problem and dataset.tables else None,
             framework=self.framework.name,
             device=self.device,
             memory_mb=self.memory_mb,
@@ -109,6 +119,26 @@ class Premises:
         assert self._bench is not None
         return self._bench[1].model.load(self.folder.run.model)
 
+    def _read(self, options: Options) -> RawData:
+        if isinstance(self.data, str | os.PathLike):
+            require(self.test is None, "`test` goes with arrays. Put a test file beside the training file.")
+            raw = sources.read(os.fspath(self.data), options)
+        else:
+            raw = objects.read(self.data, self.test, options)
+        require(not raw.clients, "The data holds several clients'. Give one site's file, folder or arrays.")
+        return raw
+
+    def _options(self, settings: Settings, problem: Preparation | None = None) -> Options:
+        """The server's label is only a table's. A site's own label and ignored columns come on top."""
+        options = replace(settings.reading, label=self.label, ignore=(*settings.ignore, *self.ignore))
+        if settings.label:
+            options = replace(options, usual_labels=(settings.label,))
+        from_files = self._dataset and self._dataset[1].resized
+        if from_files and problem and problem.dtype == np.uint8 and len(problem.input_shape) == 3:
+            channels, *size = problem.input_shape
+            options = replace(options, image_size=tuple(size), image_channels=1 if channels == 1 else 3)
+        return options
+
     def _agreed(self, terms: Terms) -> tuple[Settings, Plan]:
         settings, plan = accept(terms, self.algorithm, self.loss)
         require(
@@ -118,8 +148,10 @@ class Premises:
         )
         built_in = self.model is None or (isinstance(self.model, str) and ":" not in self.model)
         self.framework.require_support(plan, built_in)
-        naming = not terms.knows_classes and site_data.has_named_classes(self.dataset(settings.regression))
-        usual, special = disclosure(plan, naming)
+        own = self.dataset(self._options(settings)) if terms.asks_problem else None
+        tabular = bool(own and own.tables)
+        naming = not (terms.knows_classes or tabular) and own is not None and site_data.has_named_classes(own)
+        usual, special = disclosure(plan, naming, tabular)
         if self._shown is None or not {*usual, *special.values()} <= self._shown:
             self._shown = {*usual, *special.values()}
             for line in (
@@ -142,9 +174,10 @@ class Premises:
             "The plan shares ready-made samples. Give --samples PATH.",
         )
         samples = load(self.samples, label=self.label) if self.samples else None
-        data = site_data.client_data(
-            self.dataset(settings.regression), samples, problem, settings.holdout, settings.seed
-        )
+        dataset = site_data.prepared(self.dataset(self._options(settings, problem)), problem)
+        for notice in dataset.notices:
+            self.say(notice)
+        data = site_data.client_data(dataset, samples, problem, settings.holdout, settings.seed)
         own = self.model
         if isinstance(own, str):
             own = model_of(_naming(settings, own), None, problem.input_shape, problem.outputs)[1]
@@ -162,6 +195,7 @@ class Premises:
             "The model's frozen tensors differ from the server's, which are not sent. Load the same "
             "pretrained weights, or ask the operator to set send_frozen=true.",
         )
+        self._keep_for_predicting(settings, plan, problem)
         return Workbench(
             plan,
             plan.schema_for(schema),
@@ -172,6 +206,22 @@ class Premises:
             settings.eval_batch_size,
             frozen,
         )
+
+    def _keep_for_predicting(self, settings: Settings, plan: Plan, problem: Preparation) -> None:
+        folder, own = self.folder.run, settings.model if self.model is None else self.model
+        usable = isinstance(own, str) and (":" not in own or self.framework.name == "torch")
+        values = {name: getattr(settings, name) for name in MODEL_SETTINGS}
+        values["model"] = own if usable else PYTHON_OBJECT
+        text = tomli_w.dumps({name: value for name, value in values.items() if value is not None})
+        write_atomically(folder.model_settings, text.encode())
+        folder.write_preparation(problem.model_copy(update={"mean": plan.local.mean, "std": plan.local.std}))
+
+
+def _applicable(options: Options, raw: RawData) -> Options:
+    """The server's settings cover every kind of data, and a site has one."""
+    if not any(part.images for part in raw.parts):
+        options = replace(options, image_size=())
+    return options if any(part.sheet for part in raw.parts) else replace(options, ignore=(), categorical=())
 
 
 def _naming(settings: Settings, model: str) -> Settings:

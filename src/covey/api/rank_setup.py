@@ -10,6 +10,7 @@ from covey.core.examples import Array, Examples
 from covey.data import FederatedData, sharding
 from covey.data.arrays.remote import Wanted
 from covey.data.dataset import Dataset
+from covey.data.layouts import holds_tables
 from covey.simulation.engines.mpi_ranks import MpiEngine, Station
 
 
@@ -18,6 +19,9 @@ def prepare_on_ranks(request: Request, ranks: MpiEngine) -> Experiment:
     settings, data = experiment.settings, experiment.data
     if data.clients == ranks.size and settings.block_size == 1:
         ranks.data_for = lambda rank: partial(_own, sharding.only(data, rank), None if rank else data.test)
+    if data.table or data.resized:
+        notice = "Rank 0 reads all tables and image files, and sends the other ranks their examples."
+        experiment = replace(experiment, data=replace(data, notices=(*data.notices, notice)))
     ranks.call(partial(_take_device, settings.device))
     return experiment
 
@@ -27,7 +31,7 @@ def _read_by_ranks(request: Request, ranks: MpiEngine) -> Dataset | None:
     settings, folders = request.settings, unblocked_folders(request)
     as_stored = settings.partition in (None, "natural") and settings.clients in (None, ranks.size)
     divided_anew = settings.clients == ranks.size and settings.block_size == 1
-    if len(folders) != ranks.size or not (as_stored or divided_anew):
+    if len(folders) != ranks.size or not (as_stored or divided_anew) or holds_tables(folders[0]):
         return None
 
     def fetch(wanted: Wanted) -> Array:

@@ -29,7 +29,7 @@ from covey.network.description import describe_model
 from covey.network.gateway import Gateway
 from covey.network.journal import Entry, Journal
 from covey.network.members import Member
-from covey.network.protocol import Problem, split_address
+from covey.network.protocol import split_address
 from covey.network.registry import Office, Registry
 from covey.runs.folder import RunFolder
 from covey.runs.per_site import PerSite
@@ -51,8 +51,8 @@ def launch_server(request: Request, folder: RunFolder | None, resuming: bool, pr
         reserve(stack, folder, resuming)
         check_watchers(request.settings)
         clients, known = _checked(request.settings), server_data(request)
-        if known.problem is None and folder and folder.problem.exists():
-            known = known.settled(Problem(**load_tree(folder.problem)))
+        if known.problem is None and folder and folder.preparation.exists():
+            known = known.settled(folder.read_preparation())
         _check_evaluation(request.settings, known)
         office = Registry(folder.network).office() if folder and resuming else None
         gateway, office, listen = _bound(request.settings, office)
@@ -81,9 +81,8 @@ def launch_server(request: Request, folder: RunFolder | None, resuming: bool, pr
         try:
             with Interrupts().immediate(f"Stopped. Continue with: covey resume {folder.path}"):
                 if ground is None:
-                    told = lobby.await_problem(gateway.seats, clients, say)
-                    ground = _groundwork(request, known := known.settled(told), None)
-                    save_tree(folder.problem, told.model_dump())
+                    told = lobby.await_problem(gateway.seats, clients, settings.reading, known.labels, say)
+                    ground = _groundwork(request, known := known.settled(*told), None)
                 members = _founders(ground, known, gateway, folder, say)
             drivers = _drivers(ground, members, gateway, journal, replay, folder, say)
         except InputError as error:
@@ -132,7 +131,7 @@ def _checked(settings: Settings) -> int:
 
 
 def _check_evaluation(settings: Settings, known: ServerData) -> None:
-    tested = known.test is not None and not settings.local_layers
+    tested = known.tested and not settings.local_layers
     require(
         tested or not settings.conformal, "conformal needs a test set at the server. Give --data, or drop it."
     )

@@ -53,7 +53,12 @@ def join(
         str, typer.Argument(metavar="FILE", envvar="COVEY_JOIN_INVITATION", help="From `covey invite`.")
     ],
     data: Annotated[str, _option("DATA", "PATH", "This site's data, with any test set beside it.")],
-    label: Annotated[str | None, _option("LABEL", "NAME", "The array or column to predict.")] = None,
+    label: Annotated[
+        str | None, _option("LABEL", "NAME", "The array or column to predict. A table takes the server's.")
+    ] = None,
+    ignore: Annotated[
+        str | None, _option("IGNORE", "A,B", "Columns of this site's table to withhold.")
+    ] = None,
     model: Annotated[
         str | None, _option("MODEL", "NAME", "file.py:factory, if the server's is not built in.")
     ] = None,

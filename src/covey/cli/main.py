@@ -10,6 +10,7 @@ import covey
 from covey.cli import federation, flags, studies
 from covey.cli.dashboard import dashboard as show_dashboard
 from covey.cli.output import conclude, reported
+from covey.cli.predicting import predict
 
 app = typer.Typer(
     help="Federated learning for slow, uneven, poorly connected clients.",
@@ -82,6 +83,9 @@ def report(
         print(f"report  {covey.report(folder, fleet_out=fleet_out)}")
         if fleet_out:
             print(f"fleet   {fleet_out}")
+
+
+app.command()(predict)
 
 
 @app.command("list")

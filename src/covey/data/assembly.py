@@ -1,20 +1,29 @@
 """Turning what the readers found into one checked data set."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from covey.core.examples import Array, Examples
+from covey.data import image_files
 from covey.data.arrays.concatenated import joined
 from covey.data.dataset import Dataset, NaturalClients, Shares
 from covey.data.groups import Groups
 from covey.data.inputs import common_type, with_checked_inputs
+from covey.data.naming import spellings
+from covey.data.options import Options
 from covey.data.raw import Part, RawData
+from covey.data.room import Room
 from covey.data.targets import checked_targets
-from covey.errors import InputError
+from covey.errors import InputError, require
+
+if TYPE_CHECKING:
+    from covey.data.tables.labelled import Tables
 
 
-def assemble(raw: RawData, regression: bool) -> Dataset:
+def assemble(raw: RawData, options: Options) -> Dataset:
     own_train = [filled(splits.train) for splits in raw.clients.values()]
     own_test = [filled(splits.test) for splits in raw.clients.values()]
     train = filled(raw.common.train) + [part for parts in own_train for part in parts]
@@ -24,8 +33,14 @@ def assemble(raw: RawData, regression: bool) -> Dataset:
         raise InputError(f"There are no training examples in {raw.origin}. Add some, or choose other data.")
 
     parts = train + held_out + test
-    targets = checked_targets(parts, regression, raw.classes)
-    checked = {part: with_checked_inputs(part) for part in parts}
+    resized, tables = bool(train[0].images), _tables(parts, options)
+    require(resized or not options.image_size, "image_size applies to folders of image files. Drop it.")
+    if tables:
+        read = [tables.part(file, training=file < len(train)) for file in range(len(parts))]
+    else:
+        read = _decoded(parts, options) if resized else parts
+    targets = checked_targets(read, tables.classes is None if tables else options.regression, raw.classes)
+    checked = dict(zip(parts, map(with_checked_inputs, read), strict=True))
     dtype = common_type(list(checked.values()))
     outputs = dict(zip(parts, targets.arrays, strict=True))
 
@@ -42,8 +57,43 @@ def assemble(raw: RawData, regression: bool) -> Dataset:
         natural = NaturalClients(np.array(list(raw.clients)), _in_order(own_train), own)
         if own and raw.test_on_held_out:
             test_set = own.pool
-    notices = raw.notices + targets.notices
-    return Dataset(pooled(train), test_set, targets.classes, _common_columns(train), natural, notices)
+    notices = (
+        *raw.notices,
+        *(n for part in parts if part.sheet for n in part.sheet.notices),
+        *targets.notices,
+    )
+    if resized:
+        channels, height, width = read[0].x.shape[1:]
+        colour = "grey" if channels == 1 else "colour"
+        notices += (f"Images are read as {height}×{width} in {colour}. image_size sets another size.",)
+    columns = _common_columns([checked[part] for part in train])
+    return Dataset(pooled(train), test_set, targets.classes, columns, natural, notices, tables, resized)
+
+
+def _tables(parts: Sequence[Part], options: Options) -> "Tables | None":
+    sheets = [part.sheet for part in parts if part.sheet]
+    if not sheets:
+        require(not (options.ignore or options.categorical), "ignore and categorical apply to tables only.")
+        return None
+    for part in parts:
+        require(part.sheet, f"{sheets[0].origin} is a table, and {part.origin} is not. Store them alike.")
+    from covey.data.tables.labelled import Tables  # other data need not load Arrow
+
+    return Tables(sheets, options)
+
+
+def _decoded(parts: Sequence[Part], options: Options) -> list[Part]:
+    shape, room = image_files.chosen_shape([(part.origin, part.images) for part in parts], options), Room()
+    spelled = spellings(np.unique(part.y).tolist() for part in parts)
+    return [
+        replace(
+            part,
+            x=image_files.decoded(part.origin, part.images, shape, room),
+            y=np.array([spelled[name] for name in part.y.tolist()]),
+            checked=True,
+        )
+        for part in parts
+    ]
 
 
 def filled(parts: Sequence[Part]) -> list[Part]:

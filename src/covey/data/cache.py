@@ -20,8 +20,14 @@ def cache_folder() -> Path:
 
 def derived(source: Path, name: str, write: Callable[[IO[bytes]], object]) -> Path:
     """The cached file that `write` makes from `source`. It is made again only when the source has changed."""
-    status, folder = source.stat(), cache_folder() / "arrays" / _short(f"{source.resolve()}:{name}")
-    path = folder / f"{_short(f'{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}')}.npy"
+    status = source.stat()
+    return cached(source, name, f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}", write)
+
+
+def cached(source: Path, name: str, state: str, write: Callable[[IO[bytes]], object]) -> Path:
+    """The same, where `state` changes whenever the source does."""
+    folder = cache_folder() / "arrays" / _short(f"{source.resolve()}:{name}")
+    path = folder / f"{_short(state)}.npy"
     if path.exists():
         return path
     try:

@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from covey.core.examples import Array, Examples
 from covey.data.draws import Draws
 from covey.data.groups import Groups
+
+if TYPE_CHECKING:
+    from covey.data.tables.labelled import Tables
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,3 +66,5 @@ class Dataset:
     columns: Mapping[str, Array] = field(default_factory=dict)
     natural: NaturalClients | None = None
     notices: tuple[str, ...] = ()
+    tables: "Tables | None" = None  # if so, the examples have yet to be prepared
+    resized: bool = False  # whether they come from image files

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,7 +16,11 @@ from covey.data.federated import FederatedData
 from covey.data.groups import Groups
 from covey.data.naming import listed
 from covey.data.partitions import Partition
+from covey.data.tables.summary import merged
 from covey.errors import InputError
+
+if TYPE_CHECKING:
+    from covey.data.tables.labelled import Tables
 
 _DEFAULT_CLIENTS = 10
 _ROWS_PER_TEST_ROW = 5
@@ -79,7 +84,22 @@ def federate(
         owners = np.empty(len(trainable), np.int64)
         owners[given.rows.rows] = given.rows.owners
         data = replace(data, test_owners=owners[test_rows])
-    return replace(data, notices=(*notices, *_empty_client_notices(data)))
+    data = replace(data, notices=(*notices, *_empty_client_notices(data)), resized=dataset.resized)
+    return _prepared(data, dataset.tables) if dataset.tables else data
+
+
+def _prepared(data: FederatedData, tables: "Tables") -> FederatedData:
+    summaries = tables.summaries(data.training.pool.subset(data.training.groups.rows))
+    preparation, chosen = merged(summaries, data.classes, tables.options)
+    encoded, met = tables.encoder(preparation)
+    return replace(
+        data,
+        training=replace(data.training, pool=encoded(data.training.pool)),
+        evaluation=replace(data.evaluation, pool=encoded(data.evaluation.pool)),
+        test=encoded(data.test) if data.test else None,
+        notices=(*data.notices, *chosen, *met),
+        table=preparation.table,
+    )
 
 
 def _check(dataset: Dataset, partition: Partition, clients: int | None, holdout: float) -> None:

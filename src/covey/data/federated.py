@@ -11,6 +11,7 @@ import numpy as np
 from covey.core.examples import Array, ClientData, Examples, Inputs
 from covey.data.arrays.lazy import digest
 from covey.data.dataset import AnyShares, Shares
+from covey.data.preparation import Preparation, Table
 
 _VALUES_PER_CHUNK = 2**18
 
@@ -28,6 +29,8 @@ class FederatedData:
     notices: tuple[str, ...] = ()
     ready_made: Shares | None = None  # synthetic samples
     test_owners: Array | None = None  # each test example's client, if it was drawn from one
+    table: Table | None = None  # how the examples were made from a table's rows
+    resized: bool = False
 
     @property
     def clients(self) -> int:
@@ -51,7 +54,11 @@ class FederatedData:
 
     def quantities(self, values: Array) -> Array:
         """Targets or predictions of a regression, in the user's units."""
-        return values
+        return self.table.quantities(values) if self.table else values
+
+    @property
+    def preparation(self) -> Preparation:
+        return Preparation.of(self.training.pool, self.classes, self.table, self.resized)
 
     def name(self, client: int) -> str:
         return f"client_{client}" if self.names is None else str(self.names[client])
@@ -110,5 +117,6 @@ class FederatedData:
         # The pools are often the same arrays, which need hashing only once.
         distinct = {id(array): array for array in arrays if array is not None}
         digests = {key: digest(array) for key, array in distinct.items()}
-        summary = [self.classes, [digests.get(id(array)) for array in arrays]]
+        summary: list[object] = [self.classes, [digests.get(id(array)) for array in arrays]]
+        summary += [self.table.model_dump()] if self.table else []  # scaling would hide a change of units
         return hashlib.sha256(json.dumps(summary).encode()).hexdigest()

@@ -1,7 +1,9 @@
 """Ordering and listing names as people expect."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 
 def natural_key(name: str) -> tuple[list[int | str], str]:
@@ -14,3 +16,19 @@ def listed(names: Sequence[str], total: int | None = None, limit: int = 5) -> st
     """The first few of `total` names, for a message."""
     more = (len(names) if total is None else total) - limit
     return ", ".join(names[:limit]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def folded(name: str) -> str:
+    """The same for spellings that differ in case, in spaces or underscores, or in how an accent is stored."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split()) or name
+
+
+def spellings(sources: Iterable[Iterable[str]]) -> dict[str, str]:
+    """Each name's first spelling. Two that one source tells apart, such as `a` and `A`, stay apart."""
+    lists, first = [list(names) for names in sources], dict[str, str]()
+    apart = {key for names in lists for key, count in Counter(map(folded, names)).items() if count > 1}
+    return {
+        name: name if folded(name) in apart else first.setdefault(folded(name), name)
+        for names in lists
+        for name in names
+    }

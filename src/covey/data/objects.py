@@ -1,6 +1,6 @@
-"""Data sets from Python objects: arrays, and the data sets of PyTorch and Hugging Face."""
+"""Data sets from Python objects: arrays, data frames, and the data sets of PyTorch and Hugging Face."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,46 +10,69 @@ from covey.core.records import as_records
 from covey.data import items
 from covey.data.assembly import assemble
 from covey.data.dataset import Dataset
+from covey.data.options import Options
 from covey.data.raw import Part, RawData, Splits
 from covey.errors import InputError, describe, require
 
 _SPLITS = {"train", "test", "validation", "unsupervised"}
 
 
-def from_objects(
-    train: Any,
-    test: Any = None,
-    *,
-    label: str | None = None,
-    regression: bool = False,
-    clients: int | None = None,
-    aside: Collection[str] = (),
-) -> Dataset:
+def from_objects(train: Any, test: Any = None, *, clients: int | None = None, **options: Any) -> Dataset:
     """From one source of examples, a list or dict with one for each client, or a function that gives them.
 
-    The function is called with each of `clients` numbers. Fields that are named `aside` are not inputs.
+    The function is called with each of `clients` numbers. The other keywords are those of `Options`.
     """
+    return assemble(read(train, test, chosen := Options(**options), clients), chosen)
 
+
+def read(train: Any, test: Any, options: Options, clients: int | None = None) -> RawData:
     def parts(source: Any, origin: str) -> list[Part]:
-        if source is None:
-            return []
-        return [
-            items.read(source, origin, label, aside) if items.is_data_set(source) else _pair(source, origin)
-        ]
+        return [] if source is None else [_part(source, origin, options)]
 
     if _has_splits(train):
         train, test = train["train"], test if test is not None else train.get("test", train.get("validation"))
     sources, tests = _by_client(train, clients), parts(test, "the test data")
     if sources is None:
-        return assemble(
-            RawData("the data given", Splits(parts(train, "the training data"), tests)), regression
-        )
+        return RawData("the data given", Splits(parts(train, "the training data"), tests))
     own = {}
     for name, source in sources.items():
         splits = source if _has_splits(source) else {"train": source}
         origins = {"train": f"the data of client {name!r}", "test": f"the test data of client {name!r}"}
         own[name] = Splits(*(parts(splits.get(split), origin) for split, origin in origins.items()))
-    return assemble(RawData("the data given", Splits(test=tests), own), regression)
+    return RawData("the data given", Splits(test=tests), own)
+
+
+def is_frame(source: object) -> bool:
+    """Of pandas, Arrow or Polars, or a Hugging Face data set of single values as they are stored."""
+    if isinstance(features := getattr(source, "features", None), Mapping):
+        stored = getattr(source, "format", {"type": "custom"})
+        plain = all(type(feature).__name__ in ("Value", "ClassLabel") for feature in features.values())
+        return plain and stored["type"] != "custom"
+    return hasattr(source, "columns") and (hasattr(source, "iloc") or hasattr(source, "schema"))
+
+
+def inputs_of(x: object, origin: str) -> Array:
+    if not isinstance(x, Mapping):
+        return _array(x, f"x of {origin}")
+    fields = {str(name): _array(values, f"input {name} of {origin}") for name, values in x.items()}
+    require(
+        len({values.shape[:1] for values in fields.values()} - {()}) == 1
+        and all(v.ndim for v in fields.values()),
+        f"The inputs of {origin} differ in length. Give each one row for every example.",
+    )
+    return as_records(fields)
+
+
+def _part(source: Any, origin: str, options: Options) -> Part:
+    paired = isinstance(source, list | tuple) and len(source) == 2 and is_frame(source[0])
+    if is_frame(source) or (paired and np.ndim(source[1]) == 1):
+        from covey.data.tables import frames  # other data need not load Arrow
+
+        frame, labels = (source[0], (options.label_names[0], source[1])) if paired else (source, None)
+        return Part.of_sheet(frames.read(frame, origin, labels))
+    if items.is_data_set(source):
+        return items.read(source, origin, options.label, [options.client_column or ""])
+    return _pair(source, origin)
 
 
 def _has_splits(source: object) -> bool:
@@ -87,7 +110,7 @@ def _is_source(item: object) -> bool:
         return len(item) == 2 and hasattr(item[0], "__len__") and not isinstance(item[0], str)
     if isinstance(item, list):
         return len(item) == 2 and all(getattr(half, "ndim", 0) for half in item)
-    return items.is_data_set(item) or _has_splits(item)
+    return is_frame(item) or items.is_data_set(item) or _has_splits(item)
 
 
 def _pair(pair: object, origin: str) -> Part:
@@ -96,16 +119,7 @@ def _pair(pair: object, origin: str) -> Part:
             f"Expected an (x, y) pair or a data set for {origin}, but got {type(pair).__name__}. "
             "For training, a list or dict with one for each client will also do."
         )
-    x, y = pair
-    if not isinstance(x, Mapping):
-        return Part(origin, _array(x, f"x of {origin}"), _array(y, f"y of {origin}"))
-    fields = {str(name): _array(values, f"input {name} of {origin}") for name, values in x.items()}
-    require(
-        len({values.shape[:1] for values in fields.values()} - {()}) == 1
-        and all(v.ndim for v in fields.values()),
-        f"The inputs of {origin} differ in length. Give each one row for every example.",
-    )
-    return Part(origin, as_records(fields), _array(y, f"y of {origin}"))
+    return Part(origin, inputs_of(pair[0], origin), _array(pair[1], f"y of {origin}"))
 
 
 def _array(values: object, what: str) -> Array:

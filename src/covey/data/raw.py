@@ -4,9 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from covey.core.examples import Array, Inputs
 from covey.errors import InputError, describe
+
+if TYPE_CHECKING:
+    from covey.data.tables.sheet import Sheet
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +25,13 @@ class Part:
     classes: tuple[str, ...] | None = None
     columns: Mapping[str, Array] = field(default_factory=dict)
     checked: bool = False  # whether `x` has been checked and converted
+    # These become inputs only together with the other parts. Until then `x` is a placeholder.
+    sheet: "Sheet | None" = None
+    images: Sequence[Path] = ()
+
+    @staticmethod
+    def of_sheet(sheet: "Sheet") -> "Part":
+        return Part(sheet.origin, np.arange(len(sheet)), np.arange(len(sheet)), sheet=sheet)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +50,10 @@ class RawData:
     classes: tuple[str, ...] | None = None
     test_on_held_out: bool = False
     notices: tuple[str, ...] = ()
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for s in (self.common, *self.clients.values()) for part in (*s.train, *s.test)]
 
 
 @contextmanager

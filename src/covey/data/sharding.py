@@ -33,6 +33,7 @@ from covey.data.dataset import Dataset, Shares
 from covey.data.federated import FederatedData
 from covey.data.groups import Groups
 from covey.data.inputs import with_checked_inputs
+from covey.data.options import Options
 from covey.data.raw import Part, RawData, Splits
 from covey.data.room import Room
 from covey.data.sources import own_path
@@ -62,7 +63,7 @@ def client_folders(source: str | None) -> list[Path]:
 
 
 def read_shard(folder: Path, client: int, label: str | None = None) -> Shard:
-    stored = layouts.read_client(folder, label, Room())
+    stored = layouts.read_client(folder, Options(label), Room())
     files: list[Inputs] = []
 
     def outlined(part: Part) -> Part:
@@ -85,7 +86,8 @@ def gather(
     path = own_path(source)
     assert path is not None, "a built-in data set has no client folders"
     clients = {o.name: Splits(connected(o.splits.train), connected(o.splits.test)) for o in outlines}
-    return assemble(RawData(str(path), layouts.read_client(path, label, Room()), clients), regression)
+    options = Options(label, regression)
+    return assemble(RawData(str(path), layouts.read_client(path, options, Room()), clients), options)
 
 
 def with_local_test(data: FederatedData) -> FederatedData:

@@ -20,6 +20,7 @@ from covey.runs.recipes import named_recipe
 from covey.runs.settings import ELSEWHERE, NAMES, Settings, group_of
 
 CLASS_NAMES = "class-names"
+COLUMNS = "columns"
 READY_MADE = "ready-made"
 
 _GROUPS = (
@@ -33,8 +34,11 @@ _GROUPS = (
     "Synthetic shuffling",
 )
 _OTHERS = ("clients", "regression", "holdout", "crop", "flip", "mean", "std", "rounds", "seed")
+_READING = ("label", "ignore", "categorical", "image_size")
 _LOGGING = ("log_batches", "drift_diversity", "eval_batch_size")
-_PRIVATE = {name for name in NAMES if group_of(name) not in _GROUPS} - {*_OTHERS, *_LOGGING} | {"per_site"}
+_PRIVATE = {name for name in NAMES if group_of(name) not in _GROUPS} - {*_OTHERS, *_READING, *_LOGGING} | {
+    "per_site"
+}
 
 
 def terms_of(settings: Settings, plan: Plan, knows_classes: bool, asks_problem: bool) -> Terms:
@@ -43,6 +47,8 @@ def terms_of(settings: Settings, plan: Plan, knows_classes: bool, asks_problem: 
     values["algorithm"] = settings.algorithm if _built_in(settings.algorithm) else ELSEWHERE
     values["model"] = settings.model if settings.model in (*MODELS, None) else ELSEWHERE
     values["loss"] = ELSEWHERE if callable(plan.local.loss) else plan.local.loss if settings.loss else None
+    if column := settings.reading.client_column:  # it is no input at a site either
+        values["ignore"] = (*settings.ignore, column)
     values["mask_from"] = settings.mask_from and ELSEWHERE
     values["synthetic"] = READY_MADE if ready_made_path(settings) else settings.synthetic
     return Terms(
@@ -101,7 +107,7 @@ def accept(terms: Terms, own: Recipe | Plan | None, loss: OwnLoss | None = None)
     return settings, plan
 
 
-def disclosure(plan: Plan, class_names: bool) -> tuple[list[str], dict[str, str]]:
+def disclosure(plan: Plan, class_names: bool, columns: bool) -> tuple[list[str], dict[str, str]]:
     """What the site will send: as a matter of course, and with consent under these names."""
     usual = [
         "its number of examples, their shape and their number of classes, and its framework and device",
@@ -117,6 +123,11 @@ def disclosure(plan: Plan, class_names: bool) -> tuple[list[str], dict[str, str]
         + ", timings, and the type of any error",
     ]
     special = {stage.name: what for stage in plan.stages if (what := stage.disclosure())}
+    if columns:
+        special[COLUMNS] = (
+            "a summary of its table: the names of the columns, categories and classes, and each column's "
+            "count, mean and spread" + ", which differential privacy does not cover" * bool(plan.privacy)
+        )
     return usual, special | ({CLASS_NAMES: "the names of its classes"} if class_names else {})
 
 

@@ -14,6 +14,7 @@ from covey.core.records import for_each_input
 from covey.core.schema import Role, Schema, Shape, Tensors, TensorSpec, dtype_named
 from covey.data.arrays.lazy import digest
 from covey.data.naming import listed
+from covey.data.preparation import Preparation
 from covey.errors import InputError, require
 from covey.learners.frameworks import Model
 from covey.network import protocol
@@ -22,7 +23,7 @@ _PROBED_EXAMPLES = 4
 
 
 def describe_model(
-    model: Model, terms: protocol.Terms, problem: protocol.Problem, unsent: Tensors
+    model: Model, terms: protocol.Terms, problem: Preparation, unsent: Tensors
 ) -> protocol.Description:
     """`unsent` has the frozen tensors that each site must bring."""
     schema = model.schema
@@ -111,7 +112,7 @@ def agrees(model: Model, description: protocol.Description) -> bool:
     return same_outputs(found, expected, min(schema[name].dtype.itemsize for name in schema.trainable))
 
 
-def stand_in_inputs(problem: protocol.Problem) -> Array:
+def stand_in_inputs(problem: Preparation) -> Array:
     """Shaped and typed like the real ones. Whole numbers are 0 or 1, which any embedding takes."""
     return for_each_input(_stand_in, np.empty((_PROBED_EXAMPLES, *problem.input_shape), problem.dtype))
 
@@ -123,7 +124,7 @@ def _stand_in(like: Array) -> Array:
     )
 
 
-def _probe(model: Model, schema: Schema, problem: protocol.Problem) -> Array:
+def _probe(model: Model, schema: Schema, problem: Preparation) -> Array:
     """Made-up weights need not travel, and unlike fresh ones they tell every two tensors apart."""
     weights = {}
     for name, spec in schema.tensors.items():

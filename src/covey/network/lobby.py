@@ -1,10 +1,15 @@
 """Waits for the first sites, and says for whom."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
-from covey.data.naming import listed, natural_key
-from covey.network.protocol import Order, Problem
+from covey.data.image_files import agreed_shape
+from covey.data.naming import listed, natural_key, spellings
+from covey.data.options import Options
+from covey.data.preparation import Preparation
+from covey.data.tables.summary import ColumnSummary, classes_of, conflict, merged
+from covey.network.protocol import Order
 from covey.network.seats import Seat, Seats
 from covey.network.site_data import numbered
 
@@ -12,37 +17,73 @@ _POLL_SECONDS = 0.05
 _SECONDS_BETWEEN_LINES = 1.0
 
 
-def await_problem(seats: Seats, count: int, say: Callable[[str], None]) -> Problem:
-    """For a server without data: the form that enough sites agree on, with all of their classes."""
+def await_problem(
+    seats: Seats,
+    count: int,
+    options: Options,
+    own_labels: Sequence[tuple[str, ColumnSummary]],
+    say: Callable[[str], None],
+) -> tuple[Preparation, list[str]]:
+    """What enough sites agree on, with all of their classes, and notices. The server may add its labels."""
 
-    def forms() -> dict[str, list[Seat]]:
-        found: dict[str, list[Seat]] = {}
-        for seat in seats.all():
-            if problem := seat.profile.problem:
-                targets = "classes" if problem.classes else f"{problem.outputs} quantities"
-                found.setdefault(f"{_form(problem)} and {targets}", []).append(seat)
-        return found
+    def groups() -> list[list[Seat]]:
+        told = [seat for seat in seats.all() if seat.profile.problem or seat.profile.summary]
+        return grouped(tuple(sorted(told, key=lambda seat: natural_key(seat.name))))
 
     def differences() -> str:
-        having = [f"{listed([seat.name for seat in group])} with {form}" for form, group in forms().items()]
-        return f" Their data differs: {'; '.join(having)}." if len(having) > 1 else ""
+        if len(found := groups()) < 2:
+            return ""
+        having = [f"{listed([seat.name for seat in group])} with {_form(group[0])}" for group in found]
+        return f" Their data differs: {_conflict(found[0][0], found[1][0]) or '; '.join(having) + '.'}"
 
-    agreeing = _await(seats, count, lambda: max(forms().values(), key=len, default=[]), say, differences)
-    problems = [seat.profile.problem for seat in agreeing if seat.profile.problem]
-    # Plain numbers are positions among the names, where any site has names.
-    problems = [p for p in problems if p.classes != numbered(p.outputs)] or problems
-    problem = problems[0]
-    if len({problem.classes for problem in problems}) > 1:
-        classes = tuple(sorted({name for p in problems for name in p.classes or ()}, key=natural_key))
-        problem = problem.model_copy(update={"classes": classes, "outputs": len(classes)})
+    grouped = lru_cache(1)(_grouped)
+    agreeing = _await(seats, count, lambda: max(groups(), key=len, default=[]), say, differences)
+    if summaries := {seat.name: seat.profile.summary for seat in agreeing if seat.profile.summary}:
+        labels = [*((name, summary.label) for name, summary in summaries.items()), *own_labels]
+        return merged(summaries, classes_of(labels, options.regression), options)
+    problem = _united([seat.profile.problem for seat in agreeing if seat.profile.problem], options)
     targets = (
         f"the classes {listed(problem.classes, limit=20)}" if problem.classes else "quantities to predict"
     )
-    say(f"The sites have examples of {_form(problem)}, and {targets}.")
-    return problem
+    say(f"The sites have examples of {_shape(problem)}, and {targets}.")
+    return problem, []
 
 
-def _form(problem: Problem) -> str:
+def _grouped(seats: tuple[Seat, ...]) -> list[list[Seat]]:
+    groups: list[list[Seat]] = []
+    for seat in seats:
+        alike = (g for g in groups if _form(g[0]) == _form(seat) and not _conflict(g[0], seat))
+        if group := next(alike, None):
+            group.append(seat)
+        else:
+            groups.append([seat])
+    return groups
+
+
+def _conflict(one: Seat, other: Seat) -> str:
+    ours, theirs = one.profile.summary, other.profile.summary
+    return conflict((one.name, ours), (other.name, theirs)) if ours and theirs else ""
+
+
+def _united(problems: list[Preparation], options: Options) -> Preparation:
+    shape = agreed_shape([p.input_shape for p in problems], options) if problems[0].resized else None
+    # Plain numbers are positions among the names, where any site has names. A folder's name is a name.
+    problems = [p for p in problems if p.resized or p.classes != numbered(p.outputs)] or problems
+    problem = problems[0].model_copy(update={"input_shape": shape} if shape else {})
+    if len({problem.classes for problem in problems}) == 1:
+        return problem
+    spelled = spellings(p.classes or () for p in problems)
+    return problem.with_classes(tuple(sorted(set(spelled.values() if shape else spelled), key=natural_key)))
+
+
+def _form(seat: Seat) -> str:
+    if seat.profile.summary or not (problem := seat.profile.problem):
+        return "a table"
+    targets = "classes" if problem.classes else f"{problem.outputs} quantities"
+    return f"{'image files' if problem.resized else _shape(problem)} and {targets}"
+
+
+def _shape(problem: Preparation) -> str:
     return problem.form if problem.inputs else f"shape {problem.input_shape}"
 
 

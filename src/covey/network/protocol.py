@@ -5,14 +5,15 @@ No field names code or a file. docs/deployment.md lists the calls.
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from covey.core.learner import Score
 from covey.core.messages import NO_TASK, InvalidMessage
-from covey.core.schema import Role, dtype_named
+from covey.core.schema import Role
+from covey.data.preparation import Preparation, Shape, TypeName
+from covey.data.tables.summary import Summary
 from covey.errors import InputError
 
 VERSION = 1
@@ -27,11 +28,6 @@ SMALLEST_CHUNK = 1 << 13
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Seconds = Annotated[float, Field(gt=-1e12, lt=1e12)]
 Word = Annotated[str, Field(max_length=200)]
-Shape = Annotated[tuple[Annotated[int, Field(ge=0, le=2**40)], ...], Field(max_length=16)]
-TypeName = Literal[
-    "float64", "float32", "float16", "bfloat16", "bool",
-    "int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8",
-]  # fmt: skip
 
 
 class Message(BaseModel):
@@ -63,35 +59,13 @@ class Terms(Message):
     silence_seconds: Annotated[float, Field(ge=0.5, le=3600)]
 
 
-class Problem(Message):
-    """What the examples look like. Without classes, `outputs` quantities are predicted."""
-
-    input_shape: Shape
-    input_type: TypeName
-    outputs: Annotated[int, Field(ge=1, le=10**6)]
-    classes: tuple[Word, ...] | None
-    # If there are several, each one's type and shape. `input_shape` is then empty.
-    inputs: Annotated[dict[Word, tuple[TypeName, Shape]], Field(max_length=1000)] = {}
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        fields = [(name, dtype_named(kind), shape) for name, (kind, shape) in self.inputs.items()]
-        return np.dtype(fields) if fields else dtype_named(self.input_type)
-
-    @property
-    def form(self) -> str:
-        several = ", ".join(
-            f"{name} ({kind} of shape {shape})" for name, (kind, shape) in self.inputs.items()
-        )
-        return several or f"{self.input_type} of shape {self.input_shape}"
-
-
 class Profile(Message):
     """What a site says of itself. `instance` changes if it loses its state."""
 
     instance: Word
     examples: Annotated[int, Field(ge=1, lt=2**63)]
-    problem: Problem | None  # only if the server does not know it yet
+    problem: Preparation | None  # only if the server does not know it yet
+    summary: Summary | None = None  # in its place, for a table
     framework: Word
     device: Word
     memory_mb: Annotated[float, Field(gt=0, lt=1e12)] | None = None
@@ -124,7 +98,7 @@ class Description(Message):
     """The model, and its outputs for weights and inputs that both ends derive from these shapes."""
 
     terms: Terms
-    problem: Problem
+    problem: Preparation
     tensors: dict[str, Tensor]
     needs_pairs: bool
     forward_multiply_adds: float

@@ -6,23 +6,42 @@ from covey.core import seeds
 from covey.core.examples import ClientData, Examples
 from covey.core.schema import dtype_named
 from covey.data import Dataset
-from covey.data.naming import listed
+from covey.data.naming import listed, spellings
+from covey.data.preparation import Preparation
+from covey.data.tables.summary import Summary
 from covey.errors import require
-from covey.network.protocol import Problem
+from covey.network.protocol import LARGEST_CHUNK
 
 
-def problem_of(dataset: Dataset) -> Problem:
-    x, y = dataset.train.x, dataset.train.y
-    outputs = len(dataset.classes) if dataset.classes else y.shape[1]
-    return Problem.model_validate(
-        {
-            "input_shape": x.shape[1:],
-            "input_type": "uint8" if x.dtype.names else x.dtype.name,
-            "inputs": {name: (x.dtype[name].base.name, x.dtype[name].shape) for name in x.dtype.names or ()},
-            "outputs": outputs,
-            "classes": dataset.classes,
-        }
+def problem_of(dataset: Dataset) -> Preparation:
+    return Preparation.of(dataset.train, dataset.classes, None, dataset.resized)
+
+
+def summary_of(dataset: Dataset, train: Examples) -> Summary:
+    assert dataset.tables is not None
+    summaries = list(dataset.tables.summaries(train).values())
+    require(len(summaries) == 1, "A site's training table must be one file. Join the shards.")
+    # The site's test file may have a class that its training file lacks.
+    label = summaries[0].label.model_copy(update={"categories": dataset.classes or ()})
+    summary = summaries[0].model_copy(update={"label": label})
+    require(
+        len(summary.model_dump_json().encode()) < LARGEST_CHUNK,
+        "The table has too many columns and categories for a summary of 1 MB. Leave some out with --ignore.",
     )
+    return summary
+
+
+def prepared(dataset: Dataset, problem: Preparation, what: str = "The data") -> Dataset:
+    """A table's rows as the server's model takes them, with notices. Other data stays as it is."""
+    require(
+        bool(dataset.tables) == bool(problem.table),
+        f"{what} is {'a' if dataset.tables else 'no'} table, unlike the data that the run began with.",
+    )
+    if not dataset.tables:
+        return dataset
+    encoded, notices = dataset.tables.encoder(problem)
+    test = encoded(dataset.test) if dataset.test else None
+    return Dataset(encoded(dataset.train), test, problem.classes, notices=(*dataset.notices, *notices))
 
 
 def has_named_classes(dataset: Dataset) -> bool:
@@ -43,7 +62,7 @@ def split(dataset: Dataset, holdout: float, seed: int) -> tuple[Examples, Exampl
     return train.subset(np.sort(order[count:])), train.subset(np.sort(order[:count]))
 
 
-def aligned(examples: Examples, dataset: Dataset, problem: Problem, what: str = "The data") -> Examples:
+def aligned(examples: Examples, dataset: Dataset, problem: Preparation, what: str = "The data") -> Examples:
     """Classes are matched by name. Plain numbers count as positions among the server's classes."""
     own = problem_of(dataset)
     whole = {dtype_named(p.input_type).kind in "iu" and p.input_type != "uint8" for p in (own, problem)}
@@ -60,7 +79,8 @@ def aligned(examples: Examples, dataset: Dataset, problem: Problem, what: str = 
         return examples
     known = dict(zip(numbered(problem.outputs), range(problem.outputs), strict=True))
     known |= {name: number for number, name in enumerate(problem.classes)}
-    numbers = np.array([known.get(name, -1) for name in own.classes])
+    spelled = spellings([problem.classes, own.classes]) if own.resized else {}
+    numbers = np.array([known.get(spelled.get(name, name), -1) for name in own.classes])
     strangers = [own.classes[number] for number in np.unique(examples.targets) if numbers[number] < 0]
     require(
         not strangers,
@@ -71,9 +91,10 @@ def aligned(examples: Examples, dataset: Dataset, problem: Problem, what: str = 
 
 
 def client_data(
-    dataset: Dataset, samples: Dataset | None, problem: Problem, holdout: float, seed: int
+    dataset: Dataset, samples: Dataset | None, problem: Preparation, holdout: float, seed: int
 ) -> ClientData:
     train, held_out = split(dataset, holdout, seed)
+    samples = prepared(samples, problem, "The set of ready-made samples") if samples else None
     return ClientData(
         aligned(train, dataset, problem),
         aligned(held_out, dataset, problem) if held_out else None,

@@ -15,11 +15,14 @@ import safetensors.numpy
 
 from covey.core.privacy import Secret
 from covey.core.schema import Tensors
+from covey.data import preparation
+from covey.data.preparation import Preparation
 from covey.errors import InputError, require
 from covey.runs.files import PARTIAL, write_atomically, writing
 from covey.runs.log import finite
 
 SUMMARY_FORMAT = 1
+MODEL_SETTINGS = ("model", "norm", "norm_groups", "stem", "seed", "eval_batch_size")
 _LOCK = ".lock"
 _KEY_BYTES = 32
 
@@ -33,9 +36,10 @@ class RunFolder:
         self.clients = path / "clients"
         self.events = path / "events.jsonl"
         self.model = path / "model.safetensors"
+        self.preparation = path / "preparation.json"
+        self.model_settings = path / "model.toml"  # in a site's folder, which has no config.toml
         self.compact = path / "compact.safetensors"
         self.network = path / "network"
-        self.problem = self.network / "problem.safetensors"
         self.founders = self.network / "founders.safetensors"
         self.local = path / "local"
         self.key = path / "privacy.key"
@@ -101,6 +105,18 @@ class RunFolder:
 
     def local_layers(self, client: int) -> Path:
         return self.local / f"{client}.safetensors"
+
+    def write_preparation(self, prepared: Preparation) -> None:
+        write_atomically(self.preparation, json.dumps(prepared.model_dump(), indent=2).encode() + b"\n")
+
+    def read_preparation(self) -> Preparation:
+        try:
+            stored = json.loads(self.preparation.read_bytes())
+            if stored["format"] <= preparation.FORMAT:
+                return Preparation.model_validate(stored)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(f"{self.preparation} is damaged or unreadable. Restore it.") from None
+        raise InputError(f"{self.path} is from a newer Covey. Upgrade Covey.")
 
     def write_model(self, weights: Tensors) -> None:
         write_atomically(self.model, _for_torch(weights))

@@ -6,10 +6,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from covey.core.local import LocalOptimizer, Validation
 from covey.core.plan import Weighting
+from covey.data.options import Options
 from covey.models.layers import NormKind
 from covey.models.networks import Stem
 from covey.parts.channels import Rescale, Statistics
 from covey.parts.shuffling import Sharing, TrainOn
+from covey.runs.values import Heading
 
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Positive = Annotated[float, Field(gt=0)]
@@ -102,6 +104,11 @@ class Settings(BaseModel):
     data: str = _setting("Data", "sample", "A built-in data set, a file or a folder.")
     label: str | None = _setting("Data", None, "The array or column to predict.")
     regression: bool = _setting("Data", False, "Read even whole-number targets as quantities.")
+    ignore: tuple[Heading, ...] = _setting("Data", (), "A table's columns to leave out.")
+    categorical: tuple[Heading, ...] = _setting("Data", (), "A table's columns to read as categories.")
+    image_size: tuple[Count, ...] = _setting(
+        "Data", (), "Image files are resized to this side, or height and width. By default 64 at most."
+    )
     clients: Count | None = _setting("Data", None, "The number of clients: the data's own, or else 10.")
     partition: str | None = _setting("Data", None, "How examples are divided: the data's own way, or iid.")
     holdout: BelowOne = _setting("Data", 0.0, "The share of each client's examples kept for its evaluation.")
@@ -277,6 +284,18 @@ class Settings(BaseModel):
     def distributed(self) -> bool:
         """Whether workers may be on other machines, with other files and devices."""
         return self.engine in ("ray", "mpi") and not self.listen
+
+    @property
+    def reading(self) -> Options:
+        kind, _, column = (self.partition or "").partition(":")
+        return Options(
+            self.label,
+            self.regression,
+            client_column=column.strip() if kind.strip().lower() == "column" else None,
+            ignore=self.ignore,
+            categorical=self.categorical,
+            image_size=self.image_size,
+        )
 
     def flat(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in NAMES}

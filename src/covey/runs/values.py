@@ -11,6 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from covey.errors import InputError, unknown
 
 _UNSET = ("", "none", "null")
+Heading = Annotated[str, "may hold spaces"]
 
 
 def checked(name: str, annotation: Any, value: Any) -> Any:
@@ -45,6 +46,9 @@ def _from_text(text: str, forms: list[Any], choices: list[str]) -> Any:
         return word
     if word in _UNSET and type(None) in forms:
         return None
+    if tuple[Heading, ...] in forms:
+        items = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        return [name for item in items.split(",") if (name := item.strip(" '\""))]
     if any(get_origin(form) is tuple for form in forms):
         return [item.strip("'\"") for item in text.strip("[]()").replace(",", " ").split()]
     if float in forms:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from covey.errors import InputError, unknown
 from covey.simulation.fleet import Device, Fleet, unmet_range
-from covey.text import read_text
+from covey.text import MISSING, read_text
 
 
 def _edge() -> Fleet:
@@ -56,7 +56,6 @@ _COLUMNS: Mapping[str, tuple[str, int]] = {
 }
 _REQUIRED = ("gflops", "download", "upload")
 _SHARES = ("jitter", "availability", "failure")
-_MISSING = frozenset({"", "-", "–", "—", "?", "na", "n/a", "#n/a", "nan", "none", "null"})  # noqa: RUF001
 _SEPARATORS = ",;\t|"
 _PLAIN_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?|inf|infinity)", re.ASCII)
 _MAYBE_THOUSANDS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
@@ -202,7 +201,7 @@ def _cells(place: str, columns: list[str | None], texts: list[str]) -> dict[str,
 def _holds_number(field: str, cell: _Cell) -> bool:
     if field == "client":
         return False
-    missing = cell.text.casefold() in _MISSING
+    missing = cell.text.casefold() in MISSING
     if missing and field in _REQUIRED:
         raise cell.refusal("the value is missing. Give a number, or `inf` for no limit.")
     return not missing

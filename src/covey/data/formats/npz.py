@@ -16,7 +16,7 @@ from covey.data.naming import listed
 from covey.data.progress import progress
 from covey.data.raw import Part, reading
 from covey.data.room import Room
-from covey.errors import InputError
+from covey.errors import InputError, require
 
 _LOCAL_HEADER = struct.Struct(
     "<26xHH"
@@ -44,6 +44,12 @@ def read(path: Path, label: str | None, room: Room) -> Part:
                 if header.shape in (x.shape[:1], (*x.shape[:1], 1)) and not header.dtype.hasobject:
                     columns[name] = _as_column(_array(archive, name).reshape(-1))
     return Part(str(path), x, y, columns=columns)
+
+
+def read_inputs(path: Path, room: Room) -> Inputs:
+    with reading(path, "an .npz file"), zipfile.ZipFile(path) as archive:
+        require("x.npy" in archive.namelist(), f"{path} has no array 'x'. Use numpy.savez(path, x=inputs).")
+        return _inputs(path, archive, room)
 
 
 def _inputs(path: Path, archive: zipfile.ZipFile, room: Room) -> Inputs:

@@ -1,41 +1,57 @@
-"""Parquet in the Hugging Face image layout: a column of encoded images, and one of labels."""
+"""Parquet: a table, or the Hugging Face image layout, with a column of encoded images and one of labels."""
 
 import io
-import json
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from covey.core.examples import Array, Inputs
 from covey.data.cache import derived
-from covey.data.formats import npy
+from covey.data.formats import npy, pictures
 from covey.data.naming import listed
 from covey.data.progress import progress
 from covey.data.raw import Part, reading
 from covey.data.room import Room
 from covey.errors import InputError, unknown
 
+if TYPE_CHECKING:
+    from covey.data.tables.sheet import Sheet
+
 _USUAL_LABELS = ("label", "labels", "fine_label", "y")
-# Pillow hands some other formats to outside programs.
-_IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_GREY_MODES = ("1", "L", "LA")
 _IMAGES_PER_STEP = 100
 _BUFFER_BYTES = 1 << 20
 _BYTES_WORTH_CACHING = 4e6
 _IMAGES_WORTH_A_BAR = 5000
 
 
-def read(path: Path, label: str | None, room: Room) -> Part:
-    import pyarrow.parquet
+def has_images(path: Path) -> bool:
+    with _opened(path) as stored:
+        return bool(_image_columns(stored.schema_arrow))
 
-    with reading(path, "Parquet"), path.open("rb") as file:
-        stored = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+
+def read_sheet(path: Path) -> "Sheet":
+    from covey.data.tables import frames, sheet
+
+    with _opened(path) as stored:
+        sheet.require_size(str(path), stored.metadata.num_rows, len(stored.schema_arrow))
+        return frames.read(stored.read(), str(path))
+
+
+def read_inputs(path: Path, room: Room) -> Inputs:
+    with _opened(path) as stored:
+        return _Images(path, stored, _image_column(path, stored.schema_arrow)).inputs(room)
+
+
+def read(path: Path, label: str | None, room: Room) -> Part:
+    from covey.data.tables import frames
+
+    with _opened(path) as stored:
         schema = stored.schema_arrow
-        images, class_names = _image_column(path, schema), _class_names(schema)
+        images, class_names = _image_column(path, schema), frames.class_names(schema)
         table = stored.read(
             [field.name for field in schema if field.name != images and not field.type.num_fields]
         )
@@ -52,7 +68,15 @@ def read(path: Path, label: str | None, room: Room) -> Part:
         )
 
 
-def _image_column(path: Path, schema: Any) -> str:
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    with reading(path, "Parquet"), path.open("rb") as file:
+        yield pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+
+
+def _image_columns(schema: Any) -> list[str]:
     from pyarrow import types
 
     def holds_images(kind: Any) -> bool:
@@ -60,23 +84,17 @@ def _image_column(path: Path, schema: Any) -> str:
             return bool(kind.get_field_index("bytes") >= 0)
         return bool(types.is_binary(kind) or types.is_large_binary(kind))
 
-    found = [str(field.name) for field in schema if holds_images(field.type)]
+    return [str(field.name) for field in schema if holds_images(field.type)]
+
+
+def _image_column(path: Path, schema: Any) -> str:
+    found = _image_columns(schema)
     if len(found) != 1:
         raise InputError(
             f"{path} needs exactly one column of encoded images, and has {len(found)} among "
             f"{listed(schema.names, limit=12)}. Keep one such column, or save the data as an .npz file."
         )
     return found[0]
-
-
-def _class_names(schema: Any) -> dict[str, tuple[str, ...]]:
-    stored = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-    features = stored.get("info", {}).get("features") or {}
-    return {
-        column: tuple(map(str, feature["names"]))
-        for column, feature in features.items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names")
-    }
 
 
 def _label_column(path: Path, label: str | None, columns: list[str], with_classes: list[str]) -> str:
@@ -156,15 +174,8 @@ class _Images:
 
 
 def _pixels(encoded: bytes | None, place: str) -> Array:
-    from PIL import Image
-
     if not encoded:
         raise InputError(
             f"There are no image bytes in {place}. Embed the images in the file, not their paths."
         )
-    with reading(place, "an image"), Image.open(io.BytesIO(encoded), formats=_IMAGE_FORMATS) as image:
-        if image.mode.startswith(("I", "F")):
-            raise InputError(f"The image in {place} has over 8 bits a pixel. Save floats in an .npz instead.")
-        if image.mode in _GREY_MODES:
-            return np.asarray(image.convert("L"))[None]
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB")).transpose(2, 0, 1)
+    return pictures.pixels(io.BytesIO(encoded), place)

@@ -1,0 +1,128 @@
+"""`predict`, from the folder of a run or of a site."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from covey.api import PathLike
+from covey.api.experiment import model_of
+from covey.api.prediction import Prediction
+from covey.core import conformal
+from covey.core.batches import prepare
+from covey.core.examples import Array, Inputs
+from covey.core.local import Local
+from covey.core.schema import Tensors
+from covey.data.naming import listed
+from covey.data.preparation import Preparation
+from covey.data.unlabelled import read_unlabelled
+from covey.errors import InputError, require, unknown
+from covey.runs.configuration import read_settings, validated
+from covey.runs.folder import MODEL_SETTINGS, RunFolder
+from covey.runs.log import read_events
+from covey.runs.settings import PYTHON_OBJECT
+from covey.runs.starting import read_weights
+
+
+def predict(
+    run: PathLike, data: Any, /, *, out: PathLike | None = None, model: Any = None, client: str | None = None
+) -> Prediction:
+    """Applies the model in a run's or a site's folder, and writes CSV to the new file `out` if given.
+
+    `data` is a table's file or a data frame, an image or a folder of them, an .npz file, or an array.
+    `model` is needed if the run's came from Python or has moved. `client` names whose local layers to use,
+    after a simulation that has them.
+    """
+    folder, target = RunFolder(Path(run).expanduser()), Path(out).expanduser() if out else None
+    require(
+        folder.model.is_file() and folder.preparation.is_file(),
+        f"There is no trained model in {run}. Give the folder of a finished run, or of a site.",
+    )
+    require(not (target and target.exists()), f"{target} exists already. Choose another --out.")
+    preparation, weights = folder.read_preparation(), _weights(folder, client)
+    found = read_unlabelled(data, preparation)
+    outputs = _outputs(folder, preparation, weights, model, found.x)
+    if not (finite := np.isfinite(outputs).all(1)).all():
+        name, places = next(iter(found.keys.items()))
+        raise InputError(
+            f"The model's output for {name} {places[finite.argmin()]} is not finite. Look for an extreme "
+            "value there, or for a run that diverged."
+        )
+    notices, classes = tuple(found.notices), preparation.classes
+    if classes:
+        chances = conformal.probabilities(outputs)[:, : len(classes)]
+        names, sets = np.array(classes)[chances.argmax(1)], _sets(folder, chances, classes)
+        prediction = Prediction(names, found.keys, classes, chances, sets, notices)
+    else:
+        values = preparation.table.quantities(outputs) if preparation.table else outputs
+        prediction = Prediction(values[:, 0] if values.shape[1] == 1 else values, found.keys, notices=notices)
+    if target:
+        _write(prediction, target)
+    return prediction
+
+
+def _weights(folder: RunFolder, client: str | None) -> Tensors:
+    weights = read_weights(folder.model)
+    if not folder.local.is_dir():
+        real = folder.network.is_dir() and read_settings(folder.config).get("local_layers")
+        require(not real, "The sites keep this run's local layers. Predict from a site's folder.")
+        require(client is None, "--client is for a simulation with local layers. Leave it out.")
+        return weights
+    names = next(read_events(folder.events))["names"]
+    require(client, f"Each client has its own local layers. Add --client with one of {listed(names)}.")
+    if client not in names:
+        raise unknown("client", str(client), names)
+    own = folder.local_layers(names.index(client))
+    require(own.exists(), f"{client} never trained, so it has no local layers. Choose another --client.")
+    return weights | read_weights(own)
+
+
+def _outputs(folder: RunFolder, preparation: Preparation, weights: Tensors, model: Any, x: Inputs) -> Array:
+    stored = read_settings(folder.config if folder.config.exists() else folder.model_settings)
+    values = {name: stored[name] for name in MODEL_SETTINGS if name in stored}
+    if isinstance(model, str):
+        values, model = values | {"model": model}, None
+    require(
+        model is not None or values["model"] != PYTHON_OBJECT,
+        "This run's model came from Python or another framework. Name its PyTorch code with --model "
+        "file.py:factory, or pass model=.",
+    )
+    if model is not None or ":" in values["model"]:
+        values |= {"norm": None, "stem": None}
+    shape, local = preparation.input_shape, Local(mean=preparation.mean, std=preparation.std)
+    settings, model = model_of(validated(values, None), model, shape, preparation.outputs)
+
+    from covey.learners.torch.predicting import outputs_of  # only now, so that mistakes are reported at once
+    from covey.learners.torch.source import ModelSource
+
+    size, source = settings.eval_batch_size, ModelSource(model, shape, preparation.outputs, settings.seed)
+    batches = (prepare(x[start : start + size], local) for start in range(0, len(x), size))
+    return outputs_of(source, weights, prepare(x[np.arange(2) % len(x)], local), batches)
+
+
+def _sets(folder: RunFolder, chances: Array, classes: tuple[str, ...]) -> list[tuple[str, ...]] | None:
+    """By the plain score, whose sets are the smallest on average. The likeliest class comes first."""
+    summary = json.loads(folder.summary.read_bytes()) if folder.summary.exists() else {}
+    if "conformal" not in summary:
+        return None
+    limit = summary["conformal"]["plain"]["threshold"]  # null stands for infinity
+    chosen = conformal.prediction_sets(
+        conformal.SCORES["plain"](chances), math.inf if limit is None else limit
+    )
+    rankings = np.argsort(-chances, axis=1, kind="stable").tolist()
+    return [tuple(classes[c] for c in order[:n]) for order, n in zip(rankings, chosen.sum(1), strict=True)]
+
+
+def _write(prediction: Prediction, path: Path) -> None:
+    try:
+        with path.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            try:
+                prediction.write_csv(file)
+                file.flush()
+            except BaseException:
+                path.unlink()  # half a file would pass for a whole one
+                raise
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error

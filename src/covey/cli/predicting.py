@@ -1,0 +1,37 @@
+"""The command that applies a trained model."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import covey
+from covey.cli.output import reported
+from covey.text import printable
+
+
+def predict(
+    folder: Annotated[str, typer.Argument(metavar="RUN", help="The folder of a run, or of a site.")],
+    data: Annotated[
+        str, typer.Argument(metavar="DATA", help="A table, an image, a folder of images or an .npz.")
+    ],
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A new CSV file; standard output by default.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="file.py:factory, if the run cannot find its model's code."),
+    ] = None,
+    client: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose local layers to use, if a simulation has them.")
+    ] = None,
+) -> None:
+    """Apply a trained model, and write classes and probabilities, or quantities, as CSV."""
+    with reported("Stopped."):
+        prediction = covey.predict(folder, data, out=out, model=model, client=client)
+        for notice in prediction.notices:
+            print(printable(notice), file=sys.stderr)
+        if out:
+            print(f"Wrote {len(prediction.values):,} predictions to {out}.")
+        else:
+            prediction.write_csv(sys.stdout)

@@ -1,0 +1,73 @@
+"""Decoding one image, as a viewer would show it."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from covey.core.examples import Array
+from covey.core.schema import Shape
+from covey.data import limits
+from covey.data.raw import reading
+from covey.errors import InputError, require
+
+SUFFIXES = frozenset(
+    (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+)
+# Pillow hands some other formats to outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_GREY_MODES = ("1", "L", "LA", "I", "F")
+_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+
+
+def stored_shape(source: Path | IO[bytes], place: str) -> Shape:
+    """Channels, height and width."""
+    with _opened(source, place) as image:
+        sideways = image.getexif().get(_ORIENTATION) in _SIDEWAYS
+        return (_channels(image), *(image.size if sideways else image.size[::-1]))
+
+
+def pixels(source: Path | IO[bytes], place: str, shape: Shape | None = None) -> Array:
+    """(channels, height, width), upright, over white where transparent, and stretched to any `shape`."""
+    from PIL import Image, ImageOps
+
+    with _opened(source, place) as stored:
+        if shape:  # JPEG can skip the detail that shrinking would lose
+            stored.draft(None, (2 * max(shape[1:]),) * 2)
+        mode = "L" if (shape[0] if shape else _channels(stored)) == 1 else "RGB"
+        image: Any = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I;16"):
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        require(
+            image.mode not in ("I", "F"),
+            f"{place} has 32 bits a pixel, and so no known range. Save floats in an .npz instead.",
+        )
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert(mode)
+        values = np.asarray(image.resize(shape[:0:-1], Image.Resampling.BILINEAR) if shape else image)
+    return values[None] if mode == "L" else values.transpose(2, 0, 1)
+
+
+def _channels(image: Any) -> int:
+    return 1 if image.mode.partition(";")[0] in _GREY_MODES else 3
+
+
+@contextmanager
+def _opened(source: Path | IO[bytes], place: str) -> Iterator[Any]:
+    from PIL import Image
+
+    too_large = InputError(f"{place} has over {limits.PIXELS:,} pixels, which is the limit. Shrink it.")
+    with reading(place, "an image"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of size, which is checked here, and of damaged EXIF
+        try:
+            image = Image.open(source, formats=_FORMATS)
+        except Image.DecompressionBombError:
+            raise too_large from None
+        with image:
+            if image.width * image.height > limits.PIXELS:
+                raise too_large
+            yield image

@@ -1,0 +1,115 @@
+"""How stored examples become a model's inputs, and its outputs answers. Every run keeps this as JSON."""
+
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from covey.core.examples import Array, Examples
+from covey.core.schema import dtype_named
+from covey.data import limits
+
+FORMAT = 1
+
+Shape = Annotated[tuple[Annotated[int, Field(ge=0, le=2**40)], ...], Field(max_length=16)]
+TypeName = Literal[
+    "float64", "float32", "float16", "bfloat16", "bool",
+    "int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8",
+]  # fmt: skip
+Scale = Annotated[float, Field(gt=0)]
+
+
+class Plain(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Column(Plain):
+    """A number becomes (value − mean) / scale, so a missing one is filled with the mean.
+
+    A category becomes a 1 in its own place, and an unseen one none. If `flagged`, one more input says whether
+    the value is missing.
+    """
+
+    name: str
+    kind: Literal["number", "category"]
+    mean: float = 0.0
+    scale: Scale = 1.0
+    categories: tuple[str, ...] = ()
+    flagged: bool = False
+
+    @property
+    def width(self) -> int:
+        return (1 if self.kind == "number" else len(self.categories)) + self.flagged
+
+
+class Table(Plain):
+    """The columns in the order of the model's inputs. A label that is a number is scaled like one."""
+
+    label: Column
+    columns: tuple[Column, ...]
+
+    @property
+    def width(self) -> int:
+        return sum(column.width for column in self.columns)
+
+    def quantities(self, values: Array) -> Array:
+        return values.astype(np.float64) * self.label.scale + self.label.mean
+
+
+class Preparation(Plain):
+    """Without classes, `outputs` quantities are predicted."""
+
+    format: int = FORMAT
+    input_shape: Shape
+    input_type: TypeName
+    outputs: Annotated[int, Field(ge=1, le=10**6)]
+    classes: tuple[str, ...] | None
+    # If there are several, each one's type and shape. `input_shape` is then empty.
+    inputs: Annotated[dict[str, tuple[TypeName, Shape]], Field(max_length=1000)] = {}
+    table: Table | None = None
+    resized: bool = False  # whether image files are brought to `input_shape`
+    mean: tuple[float, ...] = ()  # with `std`, normalises each channel
+    std: tuple[Scale, ...] = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        shape = self.input_shape
+        if self.table and shape != (self.table.width,):
+            raise ValueError("the columns do not give this shape")
+        if self.resized and not (
+            len(shape) == 3 and shape[0] in (1, 3) and 0 < min(shape) <= max(shape) <= limits.IMAGE_SIDE
+        ):
+            raise ValueError("images cannot have this shape")
+        return self
+
+    @staticmethod
+    def of(
+        examples: Examples, classes: tuple[str, ...] | None, table: Table | None, resized: bool
+    ) -> "Preparation":
+        x, dtype = examples.x, examples.x.dtype
+        return Preparation.model_validate(
+            {
+                "input_shape": x.shape[1:],
+                "input_type": "uint8" if dtype.names else dtype.name,
+                "inputs": {name: (dtype[name].base.name, dtype[name].shape) for name in dtype.names or ()},
+                "outputs": len(classes) if classes else examples.y.shape[1],
+                "classes": classes,
+                "table": table,
+                "resized": resized,
+            }
+        )
+
+    def with_classes(self, classes: tuple[str, ...]) -> "Preparation":
+        return self.model_copy(update={"classes": classes, "outputs": len(classes)}) if classes else self
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        fields = [(name, dtype_named(kind), shape) for name, (kind, shape) in self.inputs.items()]
+        return np.dtype(fields) if fields else dtype_named(self.input_type)
+
+    @property
+    def form(self) -> str:
+        several = ", ".join(
+            f"{name} ({kind} of shape {shape})" for name, (kind, shape) in self.inputs.items()
+        )
+        return several or f"{self.input_type} of shape {self.input_shape}"

@@ -1,0 +1,1 @@
+"""Tables. A reader gives a `Sheet`; sheets give summaries; summaries merge into the preparation's `Table`."""

@@ -1,0 +1,93 @@
+"""Applies a table's preparation to a sheet."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from covey.core.examples import Array
+from covey.data.arrays.one_hot import OneHot
+from covey.data.naming import folded, listed
+from covey.data.preparation import Column, Table
+from covey.data.tables.cells import Cells, Words
+
+_UNSEEN, _MISSING = -1, -2
+_FARTHEST = 1e30  # in deviations, so that it fits float32
+
+
+def inputs(files: Sequence[Cells], table: Table) -> tuple[OneHot, list[str]]:
+    """The rows of all files, and notices of values that training never saw."""
+    rows, notices = sum(len(cells.sheet) for cells in files), list[str]()
+    numeric = sum(column.kind == "number" for column in table.columns)
+    spread = sum(column.kind == "category" or column.flagged for column in table.columns)
+    numbers, ones = np.empty((numeric, rows), np.float32), np.empty((spread, rows), np.int32)
+    places, next_ones, start = list[int](), iter(ones), 0
+    for column in table.columns:
+        flag = start + column.width - 1 if column.flagged else -1
+        if column.kind == "number":
+            values = np.concatenate([cells.numbers(cells.sheet.key(column.name)) for cells in files])
+            missing = np.isnan(values)
+            numbers[len(places)] = np.where(missing, 0, scaled(values, column))
+            places.append(start)
+            if column.flagged:
+                next(next_ones)[:] = np.where(missing, flag, -1)
+        else:
+            found = [cells.words(cells.sheet.key(column.name)) for cells in files]
+            codes = np.concatenate([_positions(words, column.categories) for words in found])
+            missing = codes == _MISSING
+            next(next_ones)[:] = np.where(codes >= 0, start + codes, np.where(missing, flag, -1))
+            notices += _about_words(column, found, int((codes == _UNSEEN).sum()))
+        if missing.any() and not column.flagged:
+            taken = "the mean" if column.kind == "number" else "no category"
+            notices.append(
+                f"{column.name} is missing in {_rows(missing.sum())}, and counts as {taken} there."
+            )
+        start += column.width
+    return OneHot(numbers.T.copy(), np.array(places, np.int64), ones.T.copy(), start), notices
+
+
+def targets(cells: Cells, key: str, label: Column, classes: tuple[str, ...] | None) -> Array:
+    if classes is None:
+        return scaled(cells.numbers(key), label).astype(np.float32)[:, None]
+    words = label_words(cells, key)
+    positions = _positions(words, classes)
+    if (strange := positions < 0).any():
+        name = words.names[words.codes[strange.argmax()]]
+        raise cells.sheet.refusal(
+            key, strange.argmax(), f"{name!r} is none of the run's classes, {listed(classes, limit=20)}."
+        )
+    return positions.astype(np.int64)
+
+
+def label_words(cells: Cells, key: str) -> Words:
+    """Numbers are named by their value, however they were written."""
+    if cells.label_kind(key) != "number":
+        return cells.words(key)
+    values, codes = np.unique(cells.numbers(key), return_inverse=True)
+    return Words(codes, [repr(value + 0.0).removesuffix(".0") for value in values.tolist()], {})
+
+
+def scaled(values: Array, column: Column) -> Array:
+    return np.asarray(np.clip((values - column.mean) / column.scale, -_FARTHEST, _FARTHEST))
+
+
+def _positions(words: Words, names: Sequence[str]) -> Array:
+    known = {folded(name): position for position, name in enumerate(names)}
+    found = [known.get(folded(name), _UNSEEN) for name in words.names]
+    return np.asarray(np.array([*found, _MISSING], np.int32)[words.codes])
+
+
+def _about_words(column: Column, found: Sequence[Words], unseen_rows: int) -> list[str]:
+    notices, known = [], set(map(folded, column.categories))
+    if respelled := [f"{a!r} as {b!r}" for words in found for a, b in words.respelled.items()]:
+        notices.append(f"In {column.name}, read {listed(list(dict.fromkeys(respelled)))}.")
+    if unseen_rows:
+        unseen = dict.fromkeys(name for words in found for name in words.names if folded(name) not in known)
+        notices.append(
+            f"In {_rows(unseen_rows)}, {column.name} has a category that training never saw, which counts as "
+            f"none: {listed(list(unseen))}."
+        )
+    return notices
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (int(count) != 1)}"

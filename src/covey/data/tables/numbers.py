@@ -1,0 +1,75 @@
+"""Reading a column of text as numbers, under either decimal mark."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from covey.core.examples import Array
+from covey.data.tables.sheet import mask
+
+_GROUPING = " '’\xa0\u2009\u202f"  # noqa: RUF001
+_FORMS = {
+    mark: rf"^[+-]?(([1-9]\d{{0,2}}([{other}{_GROUPING}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)"
+    r"([eE][+-]?\d+)?$"
+    for mark, other in (".,", ",.")
+}
+# A point that cannot separate thousands.
+_SURE_POINT = r"\.(\d{0,2}|\d{4,})$|^[+-]?(0*|\d{4,})\.|\..*[eE]"
+_CURRENCIES = "$€£¥₹"
+_FIRST_CELLS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Readings:
+    """The values under each mark, NaN where a cell is no number. `mark` is the one that the column shows."""
+
+    values: dict[str, Array]
+    mark: str | None
+
+    @property
+    def best(self) -> Array:
+        return self.values[self.mark or "."]
+
+
+def any_matches(text: Any, pattern: str) -> bool:
+    pieces = (text[:_FIRST_CELLS], text[_FIRST_CELLS:])
+    return any(pc.any(pc.match_substring_regex(piece, pattern)).as_py() for piece in pieces)
+
+
+def readings(text: Any) -> Readings:
+    """Missing cells are null."""
+    with suppress(pa.ArrowInvalid):
+        floats(text[:_FIRST_CELLS])  # a failing cast does not stop at the first failure
+        plain = floats(text)
+        if not any_matches(text, r"\."):
+            return Readings({".": plain, ",": plain}, None)
+        if any_matches(text, _SURE_POINT):
+            return Readings({".": plain}, ".")
+    encoded = text.dictionary_encode()
+    distinct, percent = _bare(encoded.dictionary)
+    codes, values = encoded.indices.fill_null(-1).to_numpy(), {}
+    for mark, form in _FORMS.items():
+        numbers = pc.if_else(pc.match_substring_regex(distinct, form), distinct, None)
+        numbers = pc.replace_substring_regex(numbers, rf"^\+|[^\d{mark}eE+-]", "")
+        found = floats(pc.replace_substring(numbers, ",", ".")) / np.where(percent, 100, 1)
+        values[mark] = np.append(found, np.nan)[codes]
+    points, commas = (np.count_nonzero(~np.isnan(values[mark])) for mark in ".,")
+    return Readings(values, None if points == commas else "." if points > commas else ",")
+
+
+def floats(column: Any) -> Array:
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
+def _bare(text: Any) -> tuple[Any, Array]:
+    """Without the first currency's sign, and which are percentages. A second currency is no number."""
+    text = pc.replace_substring(text, "−", "-")
+    if any_matches(text, f"[{_CURRENCIES}]"):
+        sign = next(sign for sign in _CURRENCIES if any_matches(text, f"[{sign}]"))
+        text = pc.replace_substring_regex(text, f"[{_GROUPING}]?[{sign}][{_GROUPING}]?", "")
+    percent = mask(pc.ends_with(text, "%"))
+    return pc.replace_substring_regex(text, f"[{_GROUPING}]?%$", "") if percent.any() else text, percent

@@ -1,0 +1,101 @@
+"""Examples to predict for, prepared as a run's training data was."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from covey.core.examples import Inputs
+from covey.data import files, image_files, objects
+from covey.data.folders import visible_entries
+from covey.data.formats import npz, parquet
+from covey.data.image_folders import is_image
+from covey.data.inputs import with_checked_inputs
+from covey.data.naming import folded, listed
+from covey.data.preparation import Preparation, Table
+from covey.data.raw import Part
+from covey.data.room import Room
+from covey.errors import require
+
+_GIVEN = "the data given"
+
+
+@dataclass(frozen=True)
+class Unlabelled:
+    """`keys` tell the examples apart: a row's number or a file's name, and columns that are no input."""
+
+    x: Inputs
+    keys: dict[str, list[Any]]
+    notices: list[str] = field(default_factory=list)
+
+
+def read_unlabelled(data: Any, preparation: Preparation) -> Unlabelled:
+    path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+    require(path is None or path.exists(), f"There is no file or folder {path}. Check the path.")
+    if preparation.table:
+        return _rows(data, path, preparation.table)
+    if path and (path.is_dir() or is_image(path)):
+        return _images(path, preparation)
+    if path:
+        require(
+            path.suffix.lower() in (".npz", ".parquet") and not files.is_table(path),
+            f"The model was not trained on a table, and cannot read {path}. Give images or an .npz file.",
+        )
+        x = (npz if path.suffix.lower() == ".npz" else parquet).read_inputs(path, Room())
+    else:
+        x = objects.inputs_of(data, _GIVEN)
+    origin = str(path or _GIVEN)
+    require(x.shape and len(x), f"There are no examples in {origin}.")
+    x = with_checked_inputs(Part(origin, x, np.empty(0))).x
+    expected = preparation.dtype
+    require(
+        x.shape[1:] == preparation.input_shape
+        and (x.dtype == np.uint8) == (expected == np.uint8)
+        and set(x.dtype.names or ()) == set(expected.names or ()),
+        f"An example in {origin} is {x.dtype} of shape {x.shape[1:]}, and the model was trained on "
+        f"{preparation.form}. Store them alike, with the examples along the first axis.",
+    )
+    return Unlabelled(x, {"row": list(range(len(x)))})
+
+
+def _rows(data: Any, path: Path | None, table: Table) -> Unlabelled:
+    from covey.data.tables import encoding, frames
+    from covey.data.tables.cells import Cells
+
+    names = [column.name for column in table.columns]
+    require(
+        files.is_table(path) if path else objects.is_frame(data),
+        f"The model was trained on a table. Give a table's file or a data frame, with {listed(names)}.",
+    )
+    sheet = files.read_sheet(path, names) if path else frames.read(data, _GIVEN)
+    cells, keys = Cells(sheet), {"row": sheet.rows.tolist()}
+    x, notices = encoding.inputs([cells], table)
+    used = set(map(folded, names))
+    for key, heading in sheet.headings.items():
+        if key not in used:
+            keys[f"input {heading}" if heading in keys else heading] = cells.verbatim(key)
+    return Unlabelled(x, keys, [*sheet.notices, *notices])
+
+
+def _images(path: Path, preparation: Preparation) -> Unlabelled:
+    shape = preparation.input_shape
+    require(
+        preparation.dtype == np.uint8 and len(shape) == 3 and shape[0] in (1, 3),
+        f"The model was trained on {preparation.form}, not on 8-bit images. Give arrays or an .npz file.",
+    )
+    found = _files_in(path, frozenset())
+    images, others = [f for f in found if is_image(f)], [f.name for f in found if not is_image(f)]
+    require(images, f"There are no images in {path}.")
+    notices = [f"Not read, being no image: {listed(others)}."] if others else []
+    x = image_files.decoded(str(path), images, shape, Room())
+    return Unlabelled(x, {"file": list(map(str, images))}, notices)
+
+
+def _files_in(path: Path, outer: frozenset[Path]) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if path.resolve() in outer:  # a link to a folder above it
+        return []
+    return [file for entry in visible_entries(path) for file in _files_in(entry, outer | {path.resolve()})]

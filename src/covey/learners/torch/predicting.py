@@ -1,0 +1,46 @@
+"""Runs a finished model, which needs neither labels nor a loss."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from covey.core.examples import Array
+from covey.core.schema import Tensors
+from covey.data.naming import listed
+from covey.errors import InputError, describe, require
+from covey.learners.torch.isolation import seeded
+from covey.learners.torch.learner import materialised
+from covey.learners.torch.runner import Feeding, Runner
+from covey.learners.torch.source import ModelSource
+from covey.learners.torch.tensors import to_array
+
+
+def outputs_of(source: ModelSource, weights: Tensors, first: Array, batches: Iterable[Array]) -> Array:
+    with seeded(0), torch.no_grad():
+        runner = _fitting(source.unshared(), first)
+        own = runner.module.state_dict(keep_vars=True)
+        loaded = {id(own[name]) for name in weights if name in own}  # tied tensors are stored once
+        differing = [name for name, tensor in own.items() if id(tensor) not in loaded]
+        differing += [name for name, w in weights.items() if name not in own or own[name].shape != w.shape]
+        require(
+            not differing, f"The model is not the one that was trained: it differs in {listed(differing)}."
+        )
+        runner.load(weights)
+        return np.concatenate([to_array(runner.forward(x).double()).reshape(len(x), -1) for x in batches])
+
+
+def _fitting(source: ModelSource, x: Array) -> Runner:
+    """Whole numbers are offered as they are, and then as floats, as in training."""
+    module = source.build().eval()
+    floats = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+    for dtype in [torch.int64, floats] if x.dtype.kind in "iu" else [floats]:
+        try:
+            feeding = Feeding(dtype)
+            runner = Runner(materialised(module, source.seed, feeding, x), feeding, torch.device("cpu"))
+            runner.call(x)
+        except Exception as error:
+            failure = error
+        else:
+            return runner
+    raise InputError(f"The model does not fit the data: it failed with {describe(failure)}") from failure
