@@ -24,6 +24,11 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
     return InputError(f"Unknown {kind} {name!r}. {hint}")
 
 
+def needs_extra(extra: str, cause: str, otherwise: str = "") -> InputError:
+    """The error for a package that one of Covey's extras brings. Both texts are whole sentences."""
+    return InputError(f"{cause} Run pip install '.[{extra}]' in Covey's folder. {otherwise}".rstrip())
+
+
 def describe(error: BaseException) -> str:
     """One line for an exception from someone else's code."""
     lines = str(error).strip().splitlines()

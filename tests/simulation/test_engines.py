@@ -140,7 +140,7 @@ def test_shared_memory_is_reused_only_once_an_array_and_its_views_are_gone():
 @pytest.mark.parametrize(("engine", "package"), [("ray", "ray"), ("mpi", "mpi4py")])
 def test_a_missing_extra_is_named(run, monkeypatch, engine, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(InputError, match=rf"pip install 'covey\[{engine}\]'"):
+    with pytest.raises(InputError, match=rf"pip install '\.\[{engine}\]' in Covey's folder"):
         run(engine=engine, **BLOBS)
 
 

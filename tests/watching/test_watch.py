@@ -102,7 +102,7 @@ def test_trackers_are_checked_before_a_run(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setattr(checks, "find_spec", lambda name: name == "tensorboard")
 
-    with pytest.raises(InputError, match=r"pip install 'covey\[mlflow\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[mlflow\]'"):
         check(None, None, "mlruns")
     with pytest.raises(InputError, match="file is a file"):
         check(None, str(tmp_path / "file/logs"), None)

@@ -12,7 +12,7 @@ from covey.core.examples import Array
 from covey.core.learner import Learner
 from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
-from covey.errors import require, unknown
+from covey.errors import needs_extra, require, unknown
 from covey.parts import Sketch, SyntheticShuffle
 
 
@@ -55,15 +55,13 @@ class Hosting:
 @dataclass(frozen=True)
 class Framework:
     name: str
-    modules: tuple[str, ...]
+    modules: tuple[str, ...]  # that the extra of the same name brings
     supports: frozenset[str] = frozenset()
 
     def require_installed(self) -> None:
         for module in self.modules:
-            require(
-                importlib.util.find_spec(module),
-                f"{module} is not installed. Install Covey's `{self.name}` extra.",
-            )
+            if not importlib.util.find_spec(module):
+                raise needs_extra(self.name, f"{module} is not installed.")
 
     def require_support(self, plan: Plan, built_in: bool) -> None:
         needs = {
@@ -93,7 +91,7 @@ OWN_LOSS, OWN_FROZEN = "a loss of your own", "frozen tensors from your own model
 FRAMEWORKS = {
     framework.name: framework
     for framework in (
-        Framework("torch", ("torch",), frozenset({SKETCHES, GENERATORS, OWN_SLICES, OWN_LOSS, OWN_FROZEN})),
+        Framework("torch", (), frozenset({SKETCHES, GENERATORS, OWN_SLICES, OWN_LOSS, OWN_FROZEN})),
         Framework("mindspore", ("mindspore",)),
         Framework("jax", ("jax", "flax")),
     )

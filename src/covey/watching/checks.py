@@ -4,7 +4,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
-from covey.errors import require
+from covey.errors import needs_extra, require
 from covey.watching.address import listen_on, token_for
 
 
@@ -16,7 +16,8 @@ def check(dashboard: str | None, tensorboard: str | None, mlflow: str | None) ->
     for name, target in (("tensorboard", tensorboard), ("mlflow", mlflow)):
         if target is not None:
             require(target.strip(), f"{name} is empty. Say where it should log, or drop it.")
-            require(find_spec(name), f"{name} is not installed. Install it with: pip install 'covey[{name}]'")
+            if not find_spec(name):
+                raise needs_extra(name, f"{name} is not installed.")
     if tensorboard is not None:
         folder = Path(tensorboard).expanduser().absolute()
         nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))

@@ -13,7 +13,7 @@ from mindspore import nn, ops
 from covey.core.examples import Array
 from covey.core.local import Loss
 from covey.core.schema import Shape
-from covey.errors import InputError, describe, require
+from covey.errors import InputError, describe, needs_extra, require
 from covey.learners.factories import built_by
 from covey.learners.frameworks import Hosting, Model
 from covey.learners.mindspore.networks import sequence
@@ -32,11 +32,11 @@ class MindSpore:
     channels_last = False
 
     def __init__(self, device: str) -> None:
-        require(
-            np.lib.NumpyVersion(np.__version__) < "2.0.0",
-            f"MindSpore needs NumPy 1, and this is {np.__version__}. Install Covey's `mindspore` extra in an "
-            "environment of its own.",
-        )
+        if np.lib.NumpyVersion(np.__version__) >= "2.0.0":
+            raise needs_extra(
+                "mindspore",
+                f"MindSpore needs NumPy 1, and this is {np.__version__}. Give it an environment of its own.",
+            )
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as the other libraries do
             with suppress(RuntimeError):  # it can be set only once
                 mindspore.device_context.cpu.op_tuning.threads_num(max(int(threads), 1))

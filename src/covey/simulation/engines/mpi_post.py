@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from covey.core.examples import Array
-from covey.errors import InputError, describe, require
+from covey.errors import describe, needs_extra, require
 from covey.simulation.engines import transport
 
 _HEADER, _BUFFER = 0, 1
@@ -47,9 +47,10 @@ def import_mpi() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the second if it finds no MPI library
-        raise InputError(
-            f"The mpi engine needs mpi4py and an MPI library ({describe(error)}). Run pip install "
-            "'covey[mpi]' on a cluster that has MPI, or pip install 'covey[mpich]' to get both."
+        raise needs_extra(
+            "mpi",
+            f"The mpi engine needs mpi4py and an MPI library ({describe(error)}).",
+            "On a machine without MPI, '.[mpich]' brings both.",
         ) from error
     launched = next((int(os.environ[name]) for name in _LAUNCHED_SIZES if name in os.environ), 1)
     require(

@@ -23,7 +23,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from covey.errors import InputError, describe, require
+from covey.errors import InputError, describe, needs_extra
 
 CHECKED_RELEASE = "2.55."
 
@@ -46,7 +46,7 @@ def import_ray() -> Any:
     try:
         return importlib.import_module("ray")
     except ImportError as error:
-        raise InputError(f"The ray engine needs Ray ({error}). Run: pip install 'covey[ray]'") from error
+        raise needs_extra("ray", f"The ray engine needs Ray ({error}).") from error
 
 
 @contextmanager
@@ -75,11 +75,13 @@ def connected(address: str | None, cpus: int) -> Iterator[dict[str, str]]:
 
 
 def _start(ray: Any, home: Path, cpus: int) -> None:
-    require(
-        ray.__version__.startswith(CHECKED_RELEASE),
-        f"Only Ray {CHECKED_RELEASE}x is known to start without contacting other machines, and this is "
-        f"{ray.__version__}. Run pip install 'covey[ray]', or start Ray yourself and set ray_address.",
-    )
+    if not ray.__version__.startswith(CHECKED_RELEASE):
+        raise needs_extra(
+            "ray",
+            f"Only Ray {CHECKED_RELEASE}x is known to start without contacting other machines, and this is "
+            f"{ray.__version__}.",
+            "Or start Ray yourself, and set ray_address.",
+        )
     constants, offline = ray._private.ray_constants, offline_environment(home)
     before, reachable = {name: os.environ.get(name) for name in offline}, constants.ENABLE_RAY_CLUSTER
     os.environ.update(offline)
