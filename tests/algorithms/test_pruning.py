@@ -19,7 +19,7 @@ from covey.core.events import Woken
 from covey.core.local import Local
 from covey.core.masks import decode_masks
 from covey.core.messages import InvalidMessage
-from covey.learners.torch.pruning import synaptic_flow
+from covey.learners.torch.flow import synaptic_flow
 from covey.parts import Buffered, ControlVariates
 from covey.runs.trees import load_tree
 

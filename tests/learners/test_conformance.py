@@ -48,7 +48,7 @@ class Pair:
             input_shape=shape, input_type="float32", outputs=10, classes=tuple("0123456789")
         )
         told = protocol.parsed(
-            protocol.Description, description.describe_model(self.torch, TERMS, problem).encoded()
+            protocol.Description, description.describe_model(self.torch, TERMS, problem, {}).encoded()
         )
         agrees = partial(description.agrees, description=told)
         self.schema = description.schema_of(told)

@@ -73,11 +73,9 @@ class Federation:
         self._data, model, self._weights = _problem()
         self._plan, self._schema = plan, plan.schema_for(model.schema)
         self._aids = Aids(flow=model.flow)
-        self.server, self.store, self._engine = (
-            self.new_server(),
-            _Store(self._schema, {}),
-            InlineEngine("cpu"),
-        )
+        self.server = self.new_server()
+        self.store = _Store(self._schema, {})
+        self._engine = InlineEngine("cpu")
         self._engine.start(Setup(self.server.intake, model, {}, self._data))
         self.simulator = Simulator(self.server, self._engine, self.store, _FLEET, 100.0, self._data.name)
 

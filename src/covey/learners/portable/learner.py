@@ -90,10 +90,8 @@ class PortableLearner:
 
     def statistics(self, weights: Tensors, batch: Array) -> Tensors:
         """One pass from running statistics of 0 and one from 1 give each layer's momentum, and so its own."""
-        (program, trainable, running), targets = (
-            self._begin(weights),
-            np.zeros((len(batch), self._width), np.float32),
-        )
+        program, trainable, running = self._begin(weights)
+        targets = np.zeros((len(batch), self._width), np.float32)
         passes = (
             program.differentiate(
                 trainable,

@@ -47,10 +47,8 @@ class PortableModel:
 
     def learner(self, device: str, frozen: Tensors) -> Learner:
         zeros = {name: self.schema.zeros(name) for name in self.paths}
-        width, used = (
-            self.outputs(zeros, self.blank[:1]).size,
-            {n: v for n, v in frozen.items() if n in self.paths},
-        )
+        width = self.outputs(zeros, self.blank[:1]).size
+        used = {n: v for n, v in frozen.items() if n in self.paths}
         # It has no generator, which its framework's entry declares.
         return cast(Learner, PortableLearner(self.library, self.schema, self._program, used, width))
 

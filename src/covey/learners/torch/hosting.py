@@ -9,10 +9,8 @@ from covey.learners.torch.survey import check_devices, survey
 def host(hosting: Hosting) -> Model:
     require(not hosting.names, "--map is for other frameworks. A PyTorch model needs the server's own names.")
     check_devices((hosting.device,))
-    source, view = (
-        ModelSource(hosting.model, hosting.batch[0].shape[1:], hosting.outputs, hosting.seed),
-        hosting.plan.view,
-    )
+    source = ModelSource(hosting.model, hosting.batch[0].shape[1:], hosting.outputs, hosting.seed)
+    view = hosting.plan.view
     return survey(
         source, hosting.batch, hosting.plan.local, view.cuts_channels, view.replaces_kernels, view.shrinks
     )[0]

@@ -18,11 +18,11 @@ from covey.core.learner import Generator, Lesson, Samples, Score, Trained
 from covey.core.local import Local
 from covey.core.schema import Role, Schema, Tensors
 from covey.learners.torch.factored import descend, factored, large_linear_layers
+from covey.learners.torch.flow import synaptic_flow
 from covey.learners.torch.importance import ImportanceProbe
 from covey.learners.torch.isolation import isolated, seed_all, seeded
 from covey.learners.torch.layout import forwarding
 from covey.learners.torch.losses import are_correct, mean_loss
-from covey.learners.torch.pruning import synaptic_flow
 from covey.learners.torch.runner import Feeding, Runner
 from covey.learners.torch.sketching import sketched
 from covey.learners.torch.source import ModelSource
@@ -204,10 +204,8 @@ class TorchLearner:
     def gradient(self, lesson: Lesson) -> Tensors:
         sketches = lesson.adjustments.sketches
         runner = self._begin(lesson.weights, lesson.seed, training=True, sketches=sketches)
-        sums, examples = (
-            {name: zeros_like(self._parameters[name]) for name in lesson.adjustments.start_gradient},
-            0,
-        )
+        sums = {name: zeros_like(self._parameters[name]) for name in lesson.adjustments.start_gradient}
+        examples = 0
         for x, y in lesson.batches:
             with torch.enable_grad(), sketched(runner, self._schema, sketches):
                 loss = self._forward(x, y, lesson.local)[0]
@@ -241,7 +239,7 @@ class TorchLearner:
     @torch.no_grad()
     def statistics(self, weights: Tensors, batch: Array) -> Tensors:
         runner, names = self._begin(weights, 0, training=False), self._schema.names(Role.STATISTIC)
-        owners = {runner.module.get_submodule(name.rpartition(".")[0]) for name in names}
+        owners = {runner.layer_of(name) for name in names}
         momenta = {layer: layer.momentum for layer in owners if isinstance(layer, _NormBase)}
         try:
             for layer in momenta:

@@ -30,11 +30,9 @@ class Feeding:
 
 class Runner:
     def __init__(self, module: nn.Module, feeding: Feeding, device: torch.device) -> None:
-        self.module, self.feeding, self.device = (
-            module if feeding.hollow else module.to(device),
-            feeding,
-            device,
-        )
+        self.module = module if feeding.hollow else module.to(device)
+        self.feeding = feeding
+        self.device = device
         arrange(module, feeding.channels_last, feeding.pool_first)
         self._adopted: set[str] = set()
         self._places: dict[str, tuple[nn.Module, str]] = {}
@@ -53,6 +51,10 @@ class Runner:
         # Looked up each time, because a forward pass may replace a buffer instead of writing to it.
         found: torch.Tensor = getattr(*self._places[name])
         return found
+
+    def layer_of(self, name: str) -> nn.Module:
+        """The module that holds this tensor."""
+        return self._places[name][0]
 
     def replace(self, name: str, tensor: torch.Tensor) -> None:
         setattr(*self._places[name], tensor)
@@ -75,9 +77,8 @@ class Runner:
             old = self.tensor(name)
             if old.shape != values.shape or old.is_meta:
                 self._allocate(name, values.shape)
-                resized |= (
-                    {name.rpartition(".")[0]} if old.shape != values.shape and name not in sketched else set()
-                )
+                if old.shape != values.shape and name not in sketched:
+                    resized.add(name.rpartition(".")[0])
             self.tensor(name).copy_(to_tensor(values))
         for layer in resized:
             resize(self.module.get_submodule(layer), layer in self.feeding.whole_norm_groups)
@@ -95,10 +96,8 @@ class Runner:
                 self.load({name: values})
 
     def _allocate(self, name: str, shape: tuple[int, ...]) -> None:
-        old, last = (
-            self.tensor(name),
-            self.feeding.channels_last and isinstance(self._places[name][0], nn.Conv2d),
-        )
+        old = self.tensor(name)
+        last = self.feeding.channels_last and isinstance(self.layer_of(name), nn.Conv2d)
         layout = torch.channels_last if last and len(shape) == 4 else torch.contiguous_format
         new = torch.empty(shape, dtype=old.dtype, device=self.device, memory_format=layout)
         if isinstance(old, nn.Parameter):

@@ -45,7 +45,7 @@ def sketched(runner: Runner, schema: Schema, hashings: dict[str, Hashing]) -> It
 
     with ExitStack() as context:
         for name, hashing in hashings.items():
-            stack, layer = runner.tensor(name), runner.module.get_submodule(name.rpartition(".")[0])
+            stack, layer = runner.tensor(name), runner.layer_of(name)
             if schema[name].plain_layer and isinstance(layer, nn.Linear | nn.Conv2d):
                 forward = partial(_forward, layer, _Unsketch(hashing, stack), runner.feeding.channels_last)
                 context.enter_context(forwarding(layer, forward))

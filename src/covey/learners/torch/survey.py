@@ -20,7 +20,7 @@ from covey.learners.torch.isolation import seeded
 from covey.learners.torch.learner import TorchModel, materialised
 from covey.learners.torch.losses import mean_loss
 from covey.learners.torch.operations import with_costs
-from covey.learners.torch.pruning import with_kernels
+from covey.learners.torch.plain_layers import with_plain_layers
 from covey.learners.torch.runner import Feeding, Runner
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.tensors import to_array
@@ -62,7 +62,7 @@ def survey(
             "--batch-size, or use group normalisation.",
         )
         schema = with_costs(schema, runner, x)
-        schema = with_kernels(schema, runner, x) if kernels else schema
+        schema = with_plain_layers(schema, runner, x) if kernels else schema
         model = TorchModel(
             source,
             schema,
@@ -154,10 +154,8 @@ def _copy(name: str, tensor: object) -> Array:
 def _check_outputs(outputs: torch.Tensor, y: Array, width: int, loss: Loss | OwnLoss) -> None:
     shape, count = tuple(outputs.shape), len(y)
     if y.dtype.kind == "f":
-        fits, wanted = (
-            shape[:1] == (count,) and (outputs.numel() == y.size or callable(loss)),
-            f"{width} target values",
-        )
+        fits = shape[:1] == (count,) and (outputs.numel() == y.size or callable(loss))
+        wanted = f"{width} target values"
     else:
         one_logit = shape in ((count,), (count, 1)) and width == 2
         require(
@@ -191,7 +189,7 @@ def _specs(runner: Runner, before: Tensors) -> dict[str, TensorSpec]:
         names.setdefault(id(runner.tensor(name)), []).append(name)
     specs = {}
     for name, *aliases in names.values():
-        tensor, owner = runner.tensor(name), runner.module.get_submodule(name.rpartition(".")[0])
+        tensor, owner = runner.tensor(name), runner.layer_of(name)
         tracking = isinstance(owner, _NormBase) and owner.training  # even if this pass did not reach it
         if isinstance(tensor, nn.Parameter):
             role = Role.TRAINABLE if tensor.requires_grad else Role.FROZEN
@@ -212,7 +210,7 @@ def _in_order_of_use(specs: dict[str, TensorSpec], runner: Runner, x: Array) -> 
 
     with nn.modules.module.register_module_forward_pre_hook(note):
         runner.forward(x)
-    owners = {name: runner.module.get_submodule(name.rpartition(".")[0]) for name in specs}
+    owners = {name: runner.layer_of(name) for name in specs}
     return {name: specs[name] for name in sorted(specs, key=lambda name: called.get(owners[name], -1))}
 
 

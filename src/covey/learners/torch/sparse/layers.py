@@ -91,9 +91,7 @@ def train_sparse(
         result[patterns[name].order] = values
         return result
 
-    owners: dict[str, Any] = {
-        name: runner.module.get_submodule(name.rpartition(".")[0]) for name in asked.sparse
-    }
+    owners: dict[str, Any] = {name: runner.layer_of(name) for name in asked.sparse}
     for name, active in asked.sparse.items():
         if name not in patterns or patterns[name].active is not active:
             patterns[name] = pattern_of(owners[name], active, kernels=runner.device.type == "cpu")

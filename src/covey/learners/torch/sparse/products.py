@@ -48,10 +48,8 @@ class Pattern:
         self.order = np.lexsort((keys, np.bincount(keys)[keys], rows // _BLOCK_ROWS))
         keys = keys[self.order]
         starts = np.flatnonzero(np.diff(keys, prepend=-1))
-        self.starts, self.columns = (
-            np.append(starts, len(active)).astype(np.uint64),
-            keys[starts] % self.width,
-        )
+        self.starts = np.append(starts, len(active)).astype(np.uint64)
+        self.columns = keys[starts] % self.width
         self._rows = rows[self.order].astype(np.uint32)
         self.layout = lru_cache(1)(self._layout)
 
