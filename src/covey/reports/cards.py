@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlencode
 
 from covey.reports.bounded import Tally
 from covey.reports.charts.pace import stragglers
@@ -122,6 +123,12 @@ def listing(head: str, rows: str) -> str:
     return f'<div class="scroll">{table}</div>'
 
 
+def link(text: object, **query: str) -> str:
+    """To another page of the dashboard."""
+    target = urlencode({key: value for key, value in query.items() if value}, errors="replace")
+    return f'<a href="#{html_text(target, len(target))}">{html_text(text, 48)}</a>'
+
+
 def _problem(problem: Problem) -> str:
     reason = f": {html_text(problem.reason, 300)}" if problem.reason else ""
     return f"<b>{html_text(problem.name, 64)}</b> {html_text(problem.what)}{reason}"
@@ -144,7 +151,7 @@ def setting_text(value: object) -> str:
     if value is None:
         return "not set"
     if isinstance(value, bool):
-        return without_passwords(str(value)).lower()
+        return str(value).lower()
     if isinstance(value, list | tuple):
         return f"[{', '.join(setting_text(item) for item in value)}]"
     return without_passwords(str(value))

@@ -50,8 +50,13 @@ def series_line(index: int) -> dict[str, Any]:
     return {"color": colour(_SERIES_COLOURS[place]), "dash": _SERIES_DASHES[lap], "width": 2}
 
 
-def round_axis(rounds: int, **options: Any) -> dict[str, Any]:
-    return axis("Round", **({"dtick": 1} if rounds < 8 else {}), **options)
+def hovered_axis(title: str, hover_title: str) -> dict[str, Any]:
+    return axis(title, unifiedhovertitle={"text": hover_title})
+
+
+def round_axis(rounds: int) -> dict[str, Any]:
+    """Plotly would put ticks between the rounds of a short run."""
+    return hovered_axis("Round", "Round %{x:,d}") | ({"dtick": 1} if rounds < 8 else {})
 
 
 def heat_scale() -> list[tuple[float, str]]:

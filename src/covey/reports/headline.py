@@ -63,8 +63,8 @@ def site_stats(history: History, site: Site) -> list[Stat]:
     problems = format_count(site.problems, "problem")
     stats = [Stat("Replies", f"{site.replies.seen:,}", f"of {format_count(site.tasks, 'task')}; {problems}")]
     if site.replies.seen:
-        compute = site.mean_phases[1]
-        split = f"{format_seconds(compute)} compute, {format_seconds(site.pace - compute)} network"
+        compute, network = site.compute_and_network
+        split = f"{format_seconds(compute)} compute, {format_seconds(network)} network"
         stats.append(Stat("Replies in", format_seconds(site.pace), split))
     if not history.asynchronous:
         cause = f"; main cause: {cause_of(site.held)}" if site.rounds_held else ""

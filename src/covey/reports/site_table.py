@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from urllib.parse import urlencode
 
-from covey.reports.cards import card, listing
+from covey.reports.cards import card, link, listing
 from covey.reports.charts.pace import cause_of
 from covey.reports.charts.timing import PHASE_STYLES
 from covey.reports.escaping import html_text
@@ -62,12 +61,6 @@ def sites_card(history: History, browsing: Browsing | None = None) -> str:
     caption = "Loss and accuracy are from the latest reply. The bar splits a mean task into its five phases."
     body = f'{search if browsing and len(everyone) > PAGE_ROWS else ""}{table}<p class="note">{note}</p>'
     return card(format_count(len(everyone), history.member), caption, body, "wide sites")
-
-
-def link(text: object, **query: str) -> str:
-    """To another page of the dashboard."""
-    target = urlencode({key: value for key, value in query.items() if value}, errors="replace")
-    return f'<a href="#{html_text(target, len(target))}">{html_text(text, 48)}</a>'
 
 
 def _columns(history: History, browsing: Browsing | None) -> list[Column]:

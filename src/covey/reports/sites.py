@@ -41,6 +41,12 @@ class Site:
         """Mean seconds from a task's start to its reply's arrival."""
         return sum(self.seconds[:3]) / (self.replies.seen or 1)
 
+    @property
+    def compute_and_network(self) -> tuple[float, float]:
+        """The two parts of `pace`."""
+        compute = self.mean_phases[PHASES.index("compute")]
+        return compute, self.pace - compute
+
     def score(self, name: str) -> float | None:
         """The latest."""
         return self.scores[SCORES.index(name)]

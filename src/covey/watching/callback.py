@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from covey.errors import describe
-from covey.watching.follower import Record, follow, stamp
+from covey.runs.log import Record
+from covey.watching.follower import follow, stamp
 
 
 class CallbackThread:

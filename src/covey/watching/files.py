@@ -1,6 +1,8 @@
-"""A run's settings and summary, as a watcher reads them: either may be missing, or damaged, at any moment."""
+"""What a watcher reads of a run's folder. Any file may be missing, or damaged, at any moment."""
 
+import hashlib
 import json
+import os
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +17,11 @@ def settings_of(run: RunFolder) -> dict[str, Any]:
 
 def summary_of(run: RunFolder) -> dict[str, Any] | None:
     return _table(run.summary, json.loads)
+
+
+def place_of(run: RunFolder) -> str:
+    """A digest of the folder's path, since runs in different places often share a name."""
+    return hashlib.sha256(os.fsencode(run.path.resolve())).hexdigest()
 
 
 def _table(path: Path, parse: Callable[[str], Any]) -> dict[str, Any] | None:

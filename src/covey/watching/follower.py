@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from threading import Event
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Record = dict[str, Any]
+from covey.runs.log import Record
+
 Stamp = tuple[int, ...]
 
 _BATCH_BYTES = 1 << 20

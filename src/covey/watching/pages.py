@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from covey.reports.cards import findings_card, notices_card, stat_card
+from covey.reports.cards import findings_card, link, notices_card, stat_card
 from covey.reports.charts.comparison import compared
 from covey.reports.charts.pace import site_phases
 from covey.reports.charts.site_scores import own_scores
@@ -14,7 +14,7 @@ from covey.reports.escaping import shorten
 from covey.reports.figure import MAX_SERIES
 from covey.reports.headline import Stat, headline_stats, run_size, run_title, site_stats
 from covey.reports.sections import Sections, chart_cards, filled, run_sections
-from covey.reports.site_table import Browsing, link, sites_card
+from covey.reports.site_table import Browsing, sites_card
 from covey.reports.units import format_count
 from covey.watching.library import Library, LiveRun
 from covey.watching.run_table import runs_card

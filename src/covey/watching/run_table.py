@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from covey.reports.cards import card, listing, setting_text
+from covey.reports.cards import card, link, listing, setting_text
 from covey.reports.escaping import html_text
 from covey.reports.figure import MAX_SERIES
 from covey.reports.headline import headline_stats
-from covey.reports.site_table import link
 from covey.watching.library import LiveRun
 from covey.watching.status import status_of
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from covey.reports.figure import Chart, Figure, Trace, axis, colour, compact
+from covey.reports.figure import Chart, Figure, Trace, axis, colour, compact, hovered_axis, round_axis
 from covey.reports.history import Curve, History, Point
 from covey.reports.units import byte_unit, time_unit
 
@@ -94,24 +94,20 @@ def progress_measures(histories: list[History]) -> list[Progress]:
     size = byte_unit(max(history.bytes_up + history.bytes_down for history in histories))
     clocks = " or ".join(sorted({history.clock for history in histories}))
     clock = f"{clocks.capitalize()} time"
-    whole_rounds = {"dtick": 1} if all(history.rounds < 8 for history in histories) else {}
+    rounds = max(history.rounds for history in histories)
     return [
-        Progress("Rounds", _x_axis("Round", "Round %{x:,d}") | whole_rounds, lambda point: point.round),
+        Progress("Rounds", round_axis(rounds), lambda point: point.round),
         Progress(
             clock,
-            _x_axis(f"{clock} ({time.symbol})", f"%{{x:,.2f}} {time.symbol} of {clocks} time"),
+            hovered_axis(f"{clock} ({time.symbol})", f"%{{x:,.2f}} {time.symbol} of {clocks} time"),
             lambda point: compact(point.time / time.size),
         ),
         Progress(
             "Bytes",
-            _x_axis(f"Bytes up and down ({size.symbol})", f"%{{x:,.2f}} {size.symbol}"),
+            hovered_axis(f"Bytes up and down ({size.symbol})", f"%{{x:,.2f}} {size.symbol}"),
             lambda point: compact(point.bytes / size.size),
         ),
     ]
-
-
-def _x_axis(title: str, hover_title: str) -> dict[str, Any]:
-    return axis(title, unifiedhovertitle={"text": hover_title})
 
 
 def _line(source: Source, points: list[Point], progress: Progress) -> Trace:

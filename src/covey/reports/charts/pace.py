@@ -76,7 +76,7 @@ def _slowest(history: History) -> Chart | None:
     sites = [site for site in history.sites.values() if site.replies.seen]
     if not sites:
         return None
-    split = {site.name: (site.mean_phases[1], site.pace - site.mean_phases[1]) for site in sites}
+    split = {site.name: site.compute_and_network for site in sites}
     typical = [median_low(column) for column in zip(*split.values(), strict=True)]
     shown = heapq.nlargest(MAX_ROWS, sites, key=lambda site: site.pace)
     excess = [own - usual for own, usual in zip(split[shown[0].name], typical, strict=True)]
@@ -111,7 +111,7 @@ def _rows(
 def _columns(rounds: list[int], seconds: Sequence[Sequence[float]], seen: int) -> Figure:
     unit = fine_time_unit(max(map(sum, seconds)))
     layout = _stacked("x unified") | {
-        "xaxis": round_axis(max(rounds), unifiedhovertitle={"text": "Round %{x:,d}"}),
+        "xaxis": round_axis(max(rounds)),
         "yaxis": axis(f"Time ({unit.symbol})"),
         "bargap": 0.15 if len(rounds) <= 60 else 0,
     }

@@ -97,7 +97,7 @@ def _line(name: str, points: list[tuple[int, float]], line: dict[str, Any]) -> T
 
 def _figure(history: History, metric: str, traces: list[Trace], note: str) -> Figure:
     layout = {
-        "xaxis": round_axis(history.rounds, unifiedhovertitle={"text": "Round %{x:,d}"}),
+        "xaxis": round_axis(history.rounds),
         "yaxis": metric_axis(metric, [value for trace in traces for value in trace["y"]]),
         "hovermode": "x unified",
         "legend": {"traceorder": "normal"},

@@ -33,7 +33,7 @@ def traffic(history: History) -> Chart | None:
     ]
     layout = {
         "height": 240,
-        "xaxis": round_axis(history.rounds, unifiedhovertitle={"text": "Round %{x:,d}"}),
+        "xaxis": round_axis(history.rounds),
         "yaxis": axis(unit.symbol, rangemode="tozero"),
         "hovermode": "x unified",
     }

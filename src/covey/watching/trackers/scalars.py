@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from covey.reports.records import PHASES, SCORES, finite
-from covey.watching.follower import Record
+from covey.runs.log import Record
 
 MAX_SITES = 32  # beyond which a chart for each would bury the rest
 

@@ -1,6 +1,5 @@
 """Logs to MLflow: settings as parameters, figures as metrics, and the summary at the end."""
 
-import hashlib
 import os
 import time
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any
 from covey.reports.escaping import without_passwords
 from covey.reports.records import finite
 from covey.runs.folder import RunFolder
-from covey.watching.files import settings_of, summary_of
+from covey.watching.files import place_of, settings_of, summary_of
 from covey.watching.trackers.scalars import Scalar
 
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
@@ -29,7 +28,7 @@ class MlflowTracker:
         self._client = mlflow.MlflowClient(os.path.expanduser(target))
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "covey"
         experiment = self._experiment(name, mlflow.MlflowException)
-        place = hashlib.sha256(os.fsencode(run.path.resolve())).hexdigest()
+        place = place_of(run)
         query = f"tags.`{_PLACE}` = '{place}'"
         earlier = self._client.search_runs([experiment], query, max_results=1) if resumed else []
         found = (

@@ -1,7 +1,5 @@
 """Writes TensorBoard's event files, with its own writer and without TensorFlow or PyTorch."""
 
-import hashlib
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,14 +9,13 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from covey.runs.folder import RunFolder
+from covey.watching.files import place_of
 from covey.watching.trackers.scalars import Scalar
 
 
 class TensorBoardTracker:
     def __init__(self, run: RunFolder, target: str, say: Callable[[str], None]) -> None:
-        # Runs in different places often share a name, and must not share a curve.
-        place = hashlib.sha256(os.fsencode(run.path.resolve())).hexdigest()[:6]
-        self._folder = Path(target).expanduser() / f"{run.path.name}-{place}"
+        self._folder = Path(target).expanduser() / f"{run.path.name}-{place_of(run)[:6]}"
         self._writer: EventFileWriter | None = None
         say(f"TensorBoard: {self._folder}")
 
