@@ -1,8 +1,9 @@
 """The base classes of parts, and what their methods take and give, for writing parts of your own."""
 
+from covey.core.aids import Aids
 from covey.core.learner import Adjustments
 from covey.core.messages import InvalidMessage
-from covey.core.regions import Patch
+from covey.core.regions import Patch, Region
 from covey.core.schema import Schema
 from covey.core.slots.codec import Codec, expect
 from covey.core.slots.layers import Layers
@@ -11,12 +12,13 @@ from covey.core.slots.optimizer import Optimizer
 from covey.core.slots.part import Incompatible
 from covey.core.slots.rule import Briefing, Debriefing, Reduction, Rule, SideData
 from covey.core.slots.schedule import Schedule
-from covey.core.slots.view import Occasion, Projection, View
+from covey.core.slots.view import Occasion, Projection, Revision, Step, View
 from covey.core.tally import Tally, Update
 from covey.parts.robust import Robust
 
 __all__ = [
     "Adjustments",
+    "Aids",
     "Briefing",
     "Codec",
     "Debriefing",
@@ -30,12 +32,15 @@ __all__ = [
     "Patch",
     "Projection",
     "Reduction",
+    "Region",
+    "Revision",
     "Robust",
     "Rule",
     "Schedule",
     "Schema",
     "SideData",
     "Staleness",
+    "Step",
     "Tally",
     "Update",
     "View",

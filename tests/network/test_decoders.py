@@ -13,7 +13,7 @@ from covey.core.messages import InvalidMessage, Reply
 from covey.core.roster import Timing
 from covey.data.preparation import Preparation
 from covey.network import protocol, timing
-from covey.testing import PARTS
+from covey.testing.catalogue import PARTS
 from covey.testing.problem import Federation
 from covey.testing.trial import build
 

@@ -7,8 +7,10 @@ import pytest
 from covey import parts
 from covey.loading import locate
 from covey.slots import Optimizer
-from covey.testing import PARTS, battery, try_together
+from covey.testing import battery
+from covey.testing.catalogue import PARTS
 from covey.testing.table import PAIRS, table
+from covey.testing.trial import try_together
 
 ROOT = Path(__file__).parents[2]
 

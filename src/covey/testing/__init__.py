@@ -6,7 +6,6 @@ for verdict in battery(uplink=MyCodec(), error_feedback=True):
     assert not verdict.failure, verdict
 """
 
-from covey.testing.catalogue import PARTS
-from covey.testing.trial import Verdict, battery, try_together
+from covey.testing.trial import Verdict, battery
 
-__all__ = ["PARTS", "Verdict", "battery", "try_together"]
+__all__ = ["Verdict", "battery"]
