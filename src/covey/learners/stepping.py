@@ -20,7 +20,8 @@ class BaseStepper(ABC, Generic[T]):
 
     def __init__(self, lesson: Lesson) -> None:
         asked, kept = lesson.adjustments, dict(lesson.optimizer_state)
-        self._asked, self._local, self.lr = asked, lesson.local, lesson.lr
+        self._local, self.lr = lesson.local, lesson.lr
+        self._pull, self._momentum = asked.pull, asked.momentum
         self._counts = {name: int(count) for name, count in kept.pop(STEP_COUNT, {}).items()}
         self._moments = {slot: self._put_all(tensors) for slot, tensors in kept.items()}
         self._masks = self._put_all(asked.masks)
@@ -35,18 +36,18 @@ class BaseStepper(ABC, Generic[T]):
         return state
 
     def _direction(self, name: str, weight: T, gradient: T) -> T:
-        """optimiser(gradient + shift + pull · (weight − anchor) + decay · weight). It may use `gradient` up."""
-        local, asked = self._local, self._asked
+        """optimiser(gradient + shift + pull · (weight − anchor) + decay · weight). Uses `gradient` up."""
+        local = self._local
         if name in self._shift:
             gradient = self._plus(gradient, self._shift[name], 1)
         if name in self._anchor:
-            gradient = self._plus(gradient, weight - self._anchor[name], asked.pull)  # type: ignore[operator]
+            gradient = self._plus(gradient, weight - self._anchor[name], self._pull)  # type: ignore[operator]
         if local.weight_decay:
             gradient = self._plus(gradient, weight, local.weight_decay)
         if local.optimizer == "adam":
             count = self._counts[name] = self._counts.get(name, 0) + 1
-            return self._adam(name, gradient, asked.momentum.get(name, local.momentum or ADAM_BETA1), count)
-        if not (momentum := asked.momentum.get(name, local.momentum)):
+            return self._adam(name, gradient, self._momentum.get(name, local.momentum or ADAM_BETA1), count)
+        if not (momentum := self._momentum.get(name, local.momentum)):
             return gradient
         velocity = self._velocity(name, gradient, momentum)
         return self._plus(gradient, velocity, momentum) if local.nesterov else velocity

@@ -13,7 +13,7 @@ from covey.learners.stepping import CLIP_EPSILON, FIRST_MOMENT, SECOND_MOMENT, V
 
 class Stepper(BaseStepper[Any]):
     def __init__(self, library: Library, lesson: Lesson) -> None:
-        self._library = library
+        self._library, self._asked = library, lesson.adjustments
         super().__init__(lesson)
         self._sums: Arrays = {}
         self._importance: Arrays = {}

@@ -26,8 +26,8 @@ class Stepper(BaseStepper[torch.Tensor]):
         self._parameters, self._stacked = parameters, stacked
         super().__init__(lesson)
         self._plain = {name for name in parameters if is_plain(lesson, name)}
-        self.gradient_sums = {name: zeros_like(parameters[name]) for name in self._asked.sum_gradients}
-        sketches = self._asked.sketches.items()
+        self.gradient_sums = {name: zeros_like(parameters[name]) for name in lesson.adjustments.sum_gradients}
+        sketches = lesson.adjustments.sketches.items()
         self._loads = {name: _by_row(hashing.loads, parameters[name]) for name, hashing in sketches}
         self._spans = {name: _by_row(hashing.spans, parameters[name]) for name, hashing in sketches}
 
