@@ -55,12 +55,13 @@ class Hosting:
 @dataclass(frozen=True)
 class Framework:
     name: str
-    modules: tuple[str, ...]  # that the extra of the same name brings
+    modules: tuple[str, ...]
     supports: frozenset[str] = frozenset()
 
     def require_installed(self) -> None:
         for module in self.modules:
             if not importlib.util.find_spec(module):
+                require(self.name != "torch", "torch is not installed. Install it, or choose a --framework.")
                 raise needs_extra(self.name, f"{module} is not installed.")
 
     def require_support(self, plan: Plan, built_in: bool) -> None:
@@ -91,7 +92,7 @@ OWN_LOSS, OWN_FROZEN = "a loss of your own", "frozen tensors from your own model
 FRAMEWORKS = {
     framework.name: framework
     for framework in (
-        Framework("torch", (), frozenset({SKETCHES, GENERATORS, OWN_SLICES, OWN_LOSS, OWN_FROZEN})),
+        Framework("torch", ("torch",), frozenset({SKETCHES, GENERATORS, OWN_SLICES, OWN_LOSS, OWN_FROZEN})),
         Framework("mindspore", ("mindspore",)),
         Framework("jax", ("jax", "flax")),
     )

@@ -11,7 +11,7 @@ from covey.data.naming import listed
 from covey.errors import InputError, describe, require
 from covey.learners.torch.isolation import seeded
 from covey.learners.torch.learner import materialised
-from covey.learners.torch.runner import Feeding, Runner
+from covey.learners.torch.runner import Feeding, Runner, input_dtypes
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.tensors import to_array
 
@@ -31,10 +31,8 @@ def outputs_of(source: ModelSource, weights: Tensors, first: Array, batches: Ite
 
 
 def _fitting(source: ModelSource, x: Array) -> Runner:
-    """Whole numbers are offered as they are, and then as floats, as in training."""
     module = source.build().eval()
-    floats = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
-    for dtype in [torch.int64, floats] if x.dtype.kind in "iu" else [floats]:
+    for dtype in input_dtypes(module, x):
         try:
             feeding = Feeding(dtype)
             runner = Runner(materialised(module, source.seed, feeding, x), feeding, torch.device("cpu"))

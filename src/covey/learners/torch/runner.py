@@ -28,6 +28,12 @@ class Feeding:
     whole_norm_groups: frozenset[str] = frozenset()
 
 
+def input_dtypes(module: nn.Module, x: Array) -> list[torch.dtype]:
+    """To try in turn. Whole numbers are offered as they are, for an embedding, and then as floats."""
+    floats = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+    return [torch.int64, floats] if x.dtype.kind in "iu" else [floats]
+
+
 class Runner:
     def __init__(self, module: nn.Module, feeding: Feeding, device: torch.device) -> None:
         self.module = module if feeding.hollow else module.to(device)

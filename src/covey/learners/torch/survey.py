@@ -21,7 +21,7 @@ from covey.learners.torch.learner import TorchModel, materialised
 from covey.learners.torch.losses import mean_loss
 from covey.learners.torch.operations import with_costs
 from covey.learners.torch.plain_layers import with_plain_layers
-from covey.learners.torch.runner import Feeding, Runner
+from covey.learners.torch.runner import Feeding, Runner, input_dtypes
 from covey.learners.torch.source import ModelSource
 from covey.learners.torch.tensors import to_array
 
@@ -119,11 +119,8 @@ def check_devices(devices: tuple[str, ...]) -> None:
 
 
 def _first_pass(source: ModelSource, x: Array) -> tuple[Runner, Tensors, Any]:
-    """Whole numbers are offered as they are, for an embedding, and then as floats."""
     module = source.build()
-    floats = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
-    dtypes = [torch.int64, floats] if x.dtype.kind in "iu" else [floats]
-    for dtype in dtypes:
+    for dtype in input_dtypes(module, x):
         try:
             runner = Runner(materialised(module, source.seed, Feeding(dtype), x), Feeding(dtype), _CPU)
             weights = {name: _copy(name, tensor) for name, tensor in module.state_dict().items()}
