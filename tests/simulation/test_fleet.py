@@ -165,6 +165,10 @@ SPELLINGS = {
     "percentages": CLEAN.replace("0.07", "7 %"),
     "missing optional value": CLEAN.replace(",,", ",N/A,"),
     "seconds": CLEAN.replace("latency_ms", "latency_s").replace(",9,", ",9E-3,"),
+    "thousands": CLEAN.replace("1500", '"1,500.0"'),
+    "thousands with decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("1500", "1.500,0"),
+    "thousands with spaces": CLEAN.replace("1500", "1\xa0500"),
+    "remarks": CLEAN.replace("availability", "availability,Remarks").replace("0.07", "0.07,an old van"),
     "repeated header": CLEAN.replace("oslo", CLEAN.splitlines()[0] + "\noslo"),
 }
 
@@ -190,6 +194,7 @@ def test_files_as_people_save_them(saved, spelling):
         (f"1,2,3\n{HEADER}\n1,2,3", "row 1: a device lies above the header"),
         (f"Title\n\n{HEADER}\n1,2,3\nNA,2,3", "row 5, column 'gflops': the value is missing"),
         (f"{HEADER}\n1,2 MB,3", "row 2, column 'download_megabytes_per_s': '2 MB' is not a plain number"),
+        (f'{HEADER}\n"1,500,5",2,3', "'1,500,5' is not a plain number"),
         (f"{HEADER}\n1_0,2,3", "'1_0' is not a plain number"),
         (f"{HEADER}\n50%,2,3", "'50%' is not a plain number"),
         (f"{HEADER}\n1,5,2,3", "row 2, column 4: '3' has no heading"),

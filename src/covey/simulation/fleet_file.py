@@ -56,9 +56,12 @@ _COLUMNS: Mapping[str, tuple[str, int]] = {
 }
 _REQUIRED = ("gflops", "download", "upload")
 _SHARES = ("jitter", "availability", "failure")
+_REMARKS = ("comment", "comments", "description", "note", "notes", "remark", "remarks")
 _SEPARATORS = ",;\t|"
 _PLAIN_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?|inf|infinity)", re.ASCII)
 _MAYBE_THOUSANDS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
+# Separators that can only be of thousands: spaces, or a mark that recurs or that the other mark follows.
+_GROUPED = re.compile(r"[1-9]\d{0,2}(\s|([.,])(?=.*[.,]))\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 
 _Row = tuple[int, list[str]]  # the row's number as an editor shows it, and its cells
 
@@ -154,7 +157,7 @@ def _columns(place: str, headings: list[str]) -> list[str | None]:
     columns = [_spelling(heading) if heading else None for heading in headings]
     heading_of: dict[str, str] = {}
     for heading, column in zip(headings, columns, strict=True):
-        if column is None:
+        if column is None or column in _REMARKS:
             continue
         if column not in _COLUMNS:
             # The nearest name could be the wrong unit, so all the units of that field are offered.
@@ -184,6 +187,8 @@ def _cells(place: str, columns: list[str | None], texts: list[str]) -> dict[str,
     cells = {}
     for index in range(max(len(columns), len(texts))):
         column = columns[index] if index < len(columns) else None
+        if column in _REMARKS:
+            continue
         if column is None:
             if index < len(texts) and texts[index]:
                 raise InputError(
@@ -213,7 +218,7 @@ def _decimal_mark(cells: list[_Cell], separator: str) -> str | None:
     for cell in cells:
         for mark in ".,":
             is_number = _PLAIN_NUMBER.fullmatch(_bare(cell.text).replace(mark, "."))
-            if mark in cell.text and is_number and not _MAYBE_THOUSANDS.fullmatch(_bare(cell.text)):
+            if mark in _bare(cell.text) and is_number and not _MAYBE_THOUSANDS.fullmatch(_bare(cell.text)):
                 witness.setdefault(mark, cell)
     if len(witness) > 1:
         point = witness["."]
@@ -228,7 +233,8 @@ def _decimal_mark(cells: list[_Cell], separator: str) -> str | None:
 
 
 def _bare(text: str) -> str:
-    return text.casefold().replace("−", "-").removesuffix("%").strip()
+    text = text.casefold().replace("−", "-").removesuffix("%").strip()
+    return text.replace(grouped[1], "") if (grouped := _GROUPED.fullmatch(text)) else text
 
 
 def _value(cell: _Cell, mark: str | None) -> float:
@@ -243,7 +249,7 @@ def _value(cell: _Cell, mark: str | None) -> float:
     text = text.replace(mark or ".", ".")
     percent = cell.text.endswith("%")
     if not _PLAIN_NUMBER.fullmatch(text) or (percent and field not in _SHARES):
-        raise cell.refusal(f"{cell.text!r} is not a plain number. Leave out units and thousands separators.")
+        raise cell.refusal(f"{cell.text!r} is not a plain number. Correct it, without any unit.")
     # Decimal arithmetic makes 7% and 0.07, or 9 ms and 0.009 s, the very same float.
     value = float(Decimal(text) / (100 if percent else units))
     if wording := unmet_range(field, value):
