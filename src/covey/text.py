@@ -1,6 +1,7 @@
 """Reading text files as editors and spreadsheets save them, and showing others' text safely."""
 
 import codecs
+import sys
 from pathlib import Path
 
 from covey.errors import InputError
@@ -45,3 +46,9 @@ def _candidates(raw: bytes) -> tuple[str, ...]:
 def printable(line: str) -> str:
     """Text from elsewhere cannot move the cursor or forge a line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+
+
+def for_terminal(line: str) -> str:
+    """Printable, and with escapes for whatever the output's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return printable(line).encode(encoding, "backslashreplace").decode(encoding)

@@ -27,7 +27,7 @@ from covey.runs.configuration import anchored, respelled
 from covey.runs.folder import RunFolder
 from covey.runs.log import finite
 from covey.runs.recipes import named_recipe
-from covey.text import printable
+from covey.text import for_terminal
 
 
 def serve(source: PathLike | None = None, /, *, progress: bool = True, **settings: Any) -> Result:
@@ -100,7 +100,7 @@ def join(
 
     def say(line: str) -> None:
         if progress:
-            print(printable(line), flush=True)
+            print(for_terminal(line), flush=True)
 
     consent = [
         word.strip().lower()

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from covey.reports import format_bytes, format_seconds
 from covey.runs.log import Record, finite
 from covey.runs.settings import Settings
-from covey.text import printable
+from covey.text import for_terminal
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -43,7 +43,7 @@ class Display:
             self._bar.stop()
 
     def say(self, line: str) -> None:
-        self._console.print(printable(line))
+        self._console.print(for_terminal(line))
 
     def show(self, record: Record) -> None:
         if record["event"] == "notice":

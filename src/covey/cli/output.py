@@ -9,7 +9,7 @@ import typer
 
 import covey
 from covey.errors import CoveyError, InputError
-from covey.text import printable
+from covey.text import for_terminal
 
 
 def _silent() -> bool:
@@ -36,7 +36,7 @@ def conclude(result: "covey.Result") -> None:
     print(f"  time    {simulated}" if real else f"  time    {simulated} simulated, {wall} wall")
     print(f"  sent    {format_bytes(summary['bytes_down'])} down, {format_bytes(summary['bytes_up'])} up")
     for line in _quality(summary):
-        print(printable(line))
+        print(for_terminal(line))
     if "epsilon" in summary:
         print(f"  privacy epsilon {summary['epsilon']:.3g} at delta {summary['delta']:g}, for each client")
     for score, sets in summary.get("conformal", {}).items():
@@ -73,7 +73,7 @@ def reported(stopped: str = "Stopped before training began.") -> Iterator[None]:
         yield
     except CoveyError as error:
         if not _silent():
-            print(f"Error: {printable(str(error))}", file=sys.stderr)
+            print(f"Error: {for_terminal(str(error))}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as interrupt:
         if not _silent():

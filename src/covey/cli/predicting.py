@@ -1,5 +1,6 @@
 """The command that applies a trained model."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -34,4 +35,6 @@ def predict(
         if out:
             print(f"Wrote {len(prediction.values):,} predictions to {out}.")
         else:
+            if isinstance(sys.stdout, io.TextIOWrapper):  # as in a file, whatever the locale
+                sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
             prediction.write_csv(sys.stdout)
