@@ -14,7 +14,7 @@ from covey.data.groups import Groups
 from covey.data.inputs import common_type, with_checked_inputs
 from covey.data.naming import spellings
 from covey.data.options import Options
-from covey.data.raw import Part, RawData
+from covey.data.raw import Part, RawData, refuse_label
 from covey.data.room import Room
 from covey.data.targets import checked_targets
 from covey.errors import InputError, require
@@ -83,6 +83,7 @@ def _tables(parts: Sequence[Part], options: Options) -> "Tables | None":
 
 
 def _decoded(parts: Sequence[Part], options: Options) -> list[Part]:
+    refuse_label(options.label, parts[0].origin)
     shape, room = image_files.chosen_shape([(part.origin, part.images) for part in parts], options), Room()
     spelled = spellings(np.unique(part.y).tolist() for part in parts)
     return [

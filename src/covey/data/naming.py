@@ -5,6 +5,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+_NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # as East Asian keyboards type ASCII
+
 
 def natural_key(name: str) -> tuple[list[int | str], str]:
     """Sorts `client_2` before `client_10`."""
@@ -19,8 +21,9 @@ def listed(names: Sequence[str], total: int | None = None, limit: int = 5) -> st
 
 
 def folded(name: str) -> str:
-    """The same for spellings that differ in case, in spaces or underscores, or in how an accent is stored."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split()) or name
+    """The same whatever the case, spaces, underscores, last full stop, or form of accents and width."""
+    plain = unicodedata.normalize("NFC", name).translate(_NARROW).casefold()
+    return " ".join(plain.replace("_", " ").removesuffix(".").split()) or name
 
 
 def spellings(sources: Iterable[Iterable[str]]) -> dict[str, str]:

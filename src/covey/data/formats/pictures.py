@@ -25,8 +25,11 @@ _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 
 def stored_shape(source: Path | IO[bytes], place: str) -> Shape:
     """Channels, height and width."""
+    from PIL import Image
+
     with _opened(source, place) as image:
-        sideways = image.getexif().get(_ORIENTATION) in _SIDEWAYS
+        # PNG's own method would decode the whole image, in case the tags follow it.
+        sideways = Image.Image.getexif(image).get(_ORIENTATION) in _SIDEWAYS
         return (_channels(image), *(image.size if sideways else image.size[::-1]))
 
 
@@ -40,7 +43,13 @@ def pixels(source: Path | IO[bytes], place: str, shape: Shape | None = None) -> 
         mode = "L" if (shape[0] if shape else _channels(stored)) == 1 else "RGB"
         image: Any = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I;16"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            deep = np.asarray(image)
+            require(
+                not 0 < deep.max() < 2**12,
+                f"{place} uses at most 12 of its 16 bits, and would be read as nearly black. Save it with 8 "
+                "bits, or as floats in an .npz file.",
+            )
+            image = Image.fromarray((deep >> 8).astype(np.uint8))
         require(
             image.mode not in ("I", "F"),
             f"{place} has 32 bits a pixel, and so no known range. Save floats in an .npz instead.",

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -79,7 +79,7 @@ class Cells:
             return "category"
         if pa.types.is_temporal(stored):
             return "date"
-        if not self._is_text(key):
+        if self._read(key).plain:
             return "empty" if np.isnan(self._read(key).best).all() else "number"
         text, numeric = self._text(key, none=True), ~np.isnan(self._read(key).best)
         present, count = len(text) - text.null_count, np.count_nonzero(numeric)
@@ -98,7 +98,7 @@ class Cells:
         """NaN where missing."""
         sheet, found = self.sheet, self._read(key)
         values, column, name = found.best, sheet.cells[key], sheet.headings[key]
-        if self._is_text(key):
+        if not found.plain:
             if (stray := np.isnan(values) & mask(self._text(key, none=True).is_valid())).any():
                 row = int(stray.argmax())
                 cause = (
@@ -109,6 +109,9 @@ class Cells:
                 )
                 raise sheet.refusal(key, row, f"{column[row].as_py()[:60]!r} {cause}")
             values = values if found.mark else self._settled(key, found)
+            percent = mask(pc.ends_with(self._text(key), "%"))
+            if percent.any() and (bare := ~percent & (np.abs(values) > 1)).any():
+                raise sheet.refusal(key, bare.argmax(), "others have a % sign. Give it to all, or to none.")
         if (huge := np.abs(values) > _LARGEST).any():
             raise sheet.refusal(
                 key, huge.argmax(), "the number is infinite or too large. Correct or empty it."
@@ -148,14 +151,13 @@ class Cells:
         )
 
     def _text(self, key: str, none: bool = False) -> Any:
-        """Missing cells are null. "None" is one only among numbers, since it is also a good category."""
+        """Missing cells are null. "None", and "-" beside "+", are missing only among numbers."""
         try:
             text = self.sheet.cells[key].cast(pa.large_string())
         except pa.ArrowException:
             raise self.sheet.refusal(key, 0, "the cell is neither a number nor text.") from None
-        words = MISSING if none else MISSING - {"none"}
-        spelled = {"NaN", "NaT", *(form for word in words for form in (word, word.upper(), word.title()))}
-        missing = pc.is_in(text, pa.array(spelled, pa.large_string()))
+        kept = () if none else ("none", "-") if pc.any(pc.equal(text, "+")).as_py() else ("none",)
+        missing = pc.is_in(text, _missing_words(kept))
         return pc.if_else(missing, None, text) if pc.any(missing).as_py() else text
 
     def _read(self, key: str) -> Readings:
@@ -163,7 +165,7 @@ class Cells:
             self._readings[key] = (
                 readings(self._text(key, none=True))
                 if self._is_text(key)
-                else Readings({".": floats(self.sheet.cells[key])}, ".")
+                else Readings({".": floats(self.sheet.cells[key])}, ".", plain=True)
             )
         return self._readings[key]
 
@@ -194,6 +196,12 @@ class Cells:
         texts = [key for key, column in self.sheet.cells.items() if pa.types.is_large_string(column.type)]
         numeric = (self._read(key) for key in texts if self.label_kind(key) == "number")
         return {found.mark for found in numeric if found.mark}
+
+
+@cache
+def _missing_words(but: tuple[str, ...]) -> Any:
+    forms = (form for word in MISSING.difference(but) for form in (word, word.upper(), word.title()))
+    return pa.array({"NaN", "NaT", *forms}, pa.large_string())
 
 
 def _category(word: str) -> str:

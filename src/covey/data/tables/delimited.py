@@ -123,8 +123,8 @@ def _parsed(path: Path, body: bytes, found: _Opening) -> tuple[list[Any], Any]:
             raise
         row = ragged[0]
         raise InputError(
-            f"{path}, row {before + row.number}: {row.text[:60]!r} has {row.actual_columns} cells, and the "
-            f"table has {found.width} columns. Give it a cell for each, put quotes around any that holds "
+            f"{path}, row {before + row.number}: {row.text[:60]!r} does not have the table's {found.width} "
+            f"columns, but {row.actual_columns}. Give it a cell for each, put quotes around any that holds "
             f"{found.separator!r}, or remove the row."
         ) from None
     numbers = np.delete(np.arange(1, len(table) + len(blank) + 1), np.array(blank, np.int64) - 1)

@@ -66,6 +66,11 @@ def label_words(cells: Cells, key: str) -> Words:
     return Words(codes, [repr(value + 0.0).removesuffix(".0") for value in values.tolist()], {})
 
 
+def respellings(column: str, found: Sequence[Words]) -> list[str]:
+    pairs = dict.fromkeys(f"{a!r} as {b!r}" for words in found for a, b in words.respelled.items())
+    return [f"In {column}, read {listed(list(pairs))}."] if pairs else []
+
+
 def scaled(values: Array, column: Column) -> Array:
     return np.asarray(np.clip((values - column.mean) / column.scale, -_FARTHEST, _FARTHEST))
 
@@ -77,9 +82,7 @@ def _positions(words: Words, names: Sequence[str]) -> Array:
 
 
 def _about_words(column: Column, found: Sequence[Words], unseen_rows: int) -> list[str]:
-    notices, known = [], set(map(folded, column.categories))
-    if respelled := [f"{a!r} as {b!r}" for words in found for a, b in words.respelled.items()]:
-        notices.append(f"In {column.name}, read {listed(list(dict.fromkeys(respelled)))}.")
+    notices, known = respellings(column.name, found), set(map(folded, column.categories))
     if unseen_rows:
         unseen = dict.fromkeys(name for words in found for name in words.names if folded(name) not in known)
         notices.append(

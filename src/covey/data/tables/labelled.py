@@ -4,6 +4,7 @@ Scaling needs the training rows, which are known only once the data is divided. 
 input is the number of its row, in all of the tables joined end to end.
 """
 
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,9 +18,11 @@ from covey.data.tables import encoding
 from covey.data.tables.cells import Cells
 from covey.data.tables.sheet import Sheet
 from covey.data.tables.summary import MOST_NUMBERED_CLASSES, ColumnSummary, Kind, Summary, classes_of
-from covey.errors import InputError
+from covey.errors import InputError, require
 
 _LARGEST_CLASS_NUMBER = 1e15
+_FEWEST_IDENTIFIERS = MOST_NUMBERED_CLASSES + 1
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.I)
 
 
 class Tables:
@@ -32,6 +35,10 @@ class Tables:
             for cells, key in zip(self._files, self._keys, strict=True)
         ]
         self.classes = classes_of(self.labels, options.regression)
+        require(
+            not _FEWEST_IDENTIFIERS <= len(self.classes or ()) == self._starts[-1],
+            f"Every row has another {self.labels[0][1].name!r}, so these are no classes. Check --label.",
+        )
 
     def part(self, file: int, training: bool) -> Part:
         cells, key, name = self._files[file], self._keys[file], self.options.client_column
@@ -57,6 +64,9 @@ class Tables:
         x, notices = encoding.inputs(self._files, preparation.table)
         pairs = zip(self._files, self._keys, strict=True)
         y = np.concatenate([encoding.targets(cells, key, label, classes) for cells, key in pairs])
+        if label.kind == "category":
+            labels = map(encoding.label_words, self._files, self._keys)
+            notices += encoding.respellings(label.name, list(labels))
         pools: dict[int, Examples] = {}
 
         def encoded(examples: Examples) -> Examples:
@@ -101,6 +111,7 @@ def _label(cells: Cells, key: str, regression: bool) -> ColumnSummary:
     if numeric:
         values = cells.numbers(key)
         _require_filled(cells, key, np.isnan(values), "the label")
+        _refuse_totals(cells)
         few = np.unique(values)[: MOST_NUMBERED_CLASSES + 1]
         whole = (few == np.floor(few)).all() and np.abs(few).max() < _LARGEST_CLASS_NUMBER
         if regression or len(few) > MOST_NUMBERED_CLASSES or not whole:
@@ -110,6 +121,18 @@ def _label(cells: Cells, key: str, regression: bool) -> ColumnSummary:
     words = cells.words(key)
     _require_filled(cells, key, words.codes < 0, "the label")
     return ColumnSummary(name=name, kind="category", categories=tuple(words.names))
+
+
+def _refuse_totals(cells: Cells) -> None:
+    """Under a label of numbers, a closing row of totals would pass for an example."""
+    for key, column in cells.sheet.cells.items():
+        last = column[-1].as_py()
+        if isinstance(last, str) and _TOTAL.fullmatch(last) and cells.verbatim(key).count(last) == 1:
+            raise cells.sheet.refusal(
+                key,
+                -1,
+                f"{last!r} seems to mark a row of totals. Remove it, or if it is an example, move it up.",
+            )
 
 
 def _clients(cells: Cells, name: str) -> Array:

@@ -29,6 +29,7 @@ class Readings:
 
     values: dict[str, Array]
     mark: str | None
+    plain: bool = False  # whether every cell is a bare number or missing, and can be read in one way only
 
     @property
     def best(self) -> Array:
@@ -45,10 +46,10 @@ def readings(text: Any) -> Readings:
     with suppress(pa.ArrowInvalid):
         floats(text[:_FIRST_CELLS])  # a failing cast does not stop at the first failure
         plain = floats(text)
-        if not any_matches(text, r"\."):
-            return Readings({".": plain, ",": plain}, None)
+        if not pc.any(pc.match_substring(text, ".")).as_py():
+            return Readings({".": plain, ",": plain}, None, plain=True)
         if any_matches(text, _SURE_POINT):
-            return Readings({".": plain}, ".")
+            return Readings({".": plain}, ".", plain=True)
     encoded = text.dictionary_encode()
     distinct, percent = _bare(encoded.dictionary)
     codes, values = encoded.indices.fill_null(-1).to_numpy(), {}

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+from PIL import Image
+from spreadsheets import write_colours
+
+from covey.data import limits, load
+from covey.data.formats import pictures
+from covey.errors import InputError
+
+UPRIGHT = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
+
+
+def saved(folder, images, **options):
+    (folder / "a").mkdir()
+    for name, image in images.items():
+        image.save(folder / "a" / name, **options)
+    return str(folder)
+
+
+def test_classes_are_folders_and_stray_files_are_not_read(tmp_path):
+    write_colours(tmp_path, count=2)
+    for name in (".DS_Store", "red/Thumbs.db", "red/._0.png", "red/notes.txt"):
+        (tmp_path / name).write_bytes(b"junk")
+    dataset = load(str(tmp_path))
+    assert dataset.classes == ("blue", "green", "red")
+    assert dataset.train.x.shape == (6, 3, 8, 8)
+    assert (2 - dataset.train.x[:].mean((2, 3)).argmax(1) == dataset.train.y).all()
+    assert dataset.notices[0].replace("\\", "/").endswith("class: red/notes.txt.")
+
+
+def test_sites_agree_on_classes_by_name(tmp_path):
+    write_colours(tmp_path / "north/train", ("red", "green"), 2)
+    write_colours(tmp_path / "north/test", ("red",), 1)
+    write_colours(tmp_path / "south", ("Green", "blue"), 1, size=(70, 30))
+    write_colours(tmp_path / "val", count=1)
+    dataset = load(str(tmp_path))
+    assert dataset.natural.names.tolist() == ["north", "south"]
+    assert [dataset.classes[y] for y in dataset.train.y] == ["green", "green", "red", "red", "blue", "green"]
+    assert dataset.natural.held_out.groups.sizes.tolist() == [1, 0]
+    assert dataset.test.x.shape == (3, 3, 64, 64)
+    assert load(str(tmp_path), image_size=(5, 7)).test.x.shape == (3, 3, 5, 7)
+
+
+def test_every_form_of_one_picture_reads_alike(tmp_path):
+    grey = Image.fromarray(UPRIGHT)
+    ink = Image.merge("LA", (Image.new("L", grey.size), Image.fromarray(255 - UPRIGHT)))
+    forms = {
+        "grey.PNG": grey,
+        "colour.bmp": grey.convert("RGB"),
+        "palette.gif": grey.convert("P"),
+        "opaque.tiff": grey.convert("RGBA"),
+        "black ink on nothing.png": ink,
+        "deep.png": Image.fromarray(UPRIGHT.astype(np.uint16) * 257),
+    }
+    folder, tags = saved(tmp_path, forms), Image.Exif()
+    tags[0x0112] = 6  # to be turned clockwise
+    for name in ("sideways.png", "sideways.JPG"):
+        Image.fromarray(np.rot90(UPRIGHT)).save(tmp_path / "a" / name, exif=tags, quality=100)
+    np.testing.assert_allclose(load(folder).train.x[:], np.broadcast_to(UPRIGHT, (8, 3, 4, 6)), atol=2)
+
+
+def test_images_are_decoded_once_and_again_after_a_change(tmp_path, monkeypatch):
+    decoded, pixels = [], pictures.pixels
+    monkeypatch.setattr(pictures, "pixels", lambda file, *rest: decoded.append(file) or pixels(file, *rest))
+    folder = str(write_colours(tmp_path, count=1))
+    assert np.array_equal(load(folder).train.x, load(folder).train.x)
+    assert len(decoded) == 3
+    Image.new("RGB", (8, 8)).save(tmp_path / "blue/0.png")
+    assert not load(folder).train.x[0].any()
+
+
+def test_bad_images_are_named(tmp_path, monkeypatch):
+    folder, path = str(write_colours(tmp_path, count=1)), tmp_path / "red/0.png"
+    for content in (path.read_bytes()[:100], b"<html>"):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match=r"red.0\.png as an image"):
+            load(folder)
+    Image.fromarray(UPRIGHT.astype(np.uint16) * 16).save(path)
+    with pytest.raises(InputError, match=r"red.0\.png uses at most 12 of its 16 bits"):
+        load(folder)
+    Image.new("L", (9, 9)).save(path)
+    monkeypatch.setattr(limits, "PIXELS", 80)
+    with pytest.raises(InputError, match=r"red.0\.png has over 80 pixels"):
+        load(folder)
+    with pytest.raises(InputError, match="2048 at most"):
+        load(folder, image_size=(3000,))
+
+
+def test_classes_at_two_depths_are_refused(tmp_path):
+    write_colours(tmp_path, ("red",), 1)
+    write_colours(tmp_path / "north", count=1)
+    with pytest.raises(InputError, match="red holds images, and the folders beside it hold folders"):
+        load(str(tmp_path))
