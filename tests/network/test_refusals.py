@@ -196,7 +196,6 @@ def test_the_operators_own_certificate(venue, monkeypatch):
     [
         ({"clients": None}, "how many sites"),
         ({"listen": "7461"}, "HOST:PORT"),
-        ({"normalize": True}, "Set mean and std"),
         ({"conformal": 0.1}, "needs a test set"),
         ({"input_shape": 6}, "needs classes"),
         ({"tls_key": "key.pem"}, "needs all of"),

@@ -49,6 +49,8 @@ class Assessor:
         headline, figures = evaluation.on_test or evaluation.on_held_out, Figures()
         if headline:
             figures["metrics"] = self.metrics(headline) | self.own(headline)
+        elif sites and self._loss_gives_rmse:
+            figures["metrics"] = {"rmse": self._rmse(list(sites.values()))}
         if clients := self._spread(evaluation.on_held_out or evaluation.on_test, sites):
             figures["spread"] = clients
         if self.settings.conformal is not None:
@@ -77,7 +79,20 @@ class Assessor:
         predicted = outputs[:, 0] > 0 if outputs.shape[1] == 1 else outputs.argmax(1)
         return "accuracy", float((predicted == found.targets).mean())
 
+    @property
+    def _loss_gives_rmse(self) -> bool:
+        return self.data.classes is None and self.settings.loss == "squared-error"
+
+    def _rmse(self, scores: list[Score]) -> float:
+        """In the label's own units, from the losses that real sites report."""
+        squared = np.average([score.loss for score in scores], weights=[score.examples for score in scores])
+        return math.sqrt(max(squared, 0)) * (self.data.table.label.scale if self.data.table else 1)
+
     def _spread(self, found: Predictions | None, sites: Mapping[str, Score]) -> Figures:
+        if sites and self._loss_gives_rmse:
+            return spread(
+                "rmse", {site: (self._rmse([score]), score.examples) for site, score in sites.items()}
+            )
         if sites:
             name = "accuracy" if self.data.classes else "loss"
             return spread(

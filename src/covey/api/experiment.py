@@ -162,14 +162,16 @@ def objects_of(request: Request) -> Dataset:
 def _defaults(settings: Settings, data: FederatedData) -> dict[str, Any]:
     shape = data.input_shape
     images = len(shape) == 3 and min(shape[1:]) >= _SMALLEST_CNN_IMAGE
-    resolved = {
+    resolved: dict[str, Any] = {
         "clients": data.clients,
         "partition": data.partition,
         "model": settings.model or ("cnn" if images else "mlp"),
         "loss": settings.loss or ("cross-entropy" if data.classes else "squared-error"),
     }
     require(shape or not settings.normalize, "normalize needs one input, and the examples have several.")
-    if settings.normalize and not (settings.mean and settings.std):
+    if data.table:
+        resolved["normalize"] = False  # its columns are scaled already
+    elif settings.measures_channels:
         mean, std = data.channel_statistics()
         resolved |= {"mean": settings.mean or mean, "std": settings.std or std}
     return resolved

@@ -105,6 +105,7 @@ class Premises:
             examples=len(train),
             problem=problem if terms.asks_problem and not dataset.tables else None,
             summary=site_data.summary_of(dataset, train) if terms.asks_problem and dataset.tables else None,
+            moments=site_data.measured(train) if settings.normalize and not dataset.tables else None,
             framework=self.framework.name,
             device=self.device,
             memory_mb=self.memory_mb,
@@ -148,10 +149,10 @@ class Premises:
         )
         built_in = self.model is None or (isinstance(self.model, str) and ":" not in self.model)
         self.framework.require_support(plan, built_in)
-        own = self.dataset(self._options(settings)) if terms.asks_problem else None
+        own = self.dataset(self._options(settings)) if terms.asks_problem or settings.normalize else None
         tabular = bool(own and own.tables)
         naming = not (terms.knows_classes or tabular) and own is not None and site_data.has_named_classes(own)
-        usual, special = disclosure(plan, naming, tabular)
+        usual, special = disclosure(plan, naming, tabular, settings.normalize and not tabular)
         if self._shown is None or not {*usual, *special.values()} <= self._shown:
             self._shown = {*usual, *special.values()}
             for line in (

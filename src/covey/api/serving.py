@@ -20,6 +20,7 @@ from covey.api.session import Session
 from covey.api.watchers import check_watchers, watched
 from covey.core.schema import Role
 from covey.data.naming import listed
+from covey.data.preparation import Preparation
 from covey.errors import InputError, require
 from covey.network import lobby
 from covey.network.agreement import terms_of
@@ -58,7 +59,8 @@ def launch_server(request: Request, folder: RunFolder | None, resuming: bool, pr
         gateway, office, listen = _bound(request.settings, office)
         stack.enter_context(closing(gateway))
         request = replace(request, settings=request.settings.model_copy(update={"listen": listen}))
-        ground = _groundwork(request, known, folder if resuming else None) if known.problem else None
+        informed = known.problem and not _lacks_statistics(request.settings, known.problem)
+        ground = _groundwork(request, known, folder if resuming else None) if informed else None
         if ground:
             settings, plan = ground.experiment.settings, ground.experiment.plan
         else:
@@ -73,7 +75,8 @@ def launch_server(request: Request, folder: RunFolder | None, resuming: bool, pr
         registry.open(office)
         journal = Journal(folder.network / "journal")
         replay = journal.open(saved["driver"]["journal"] if saved else 0)
-        gateway.open(registry, journal, terms_of(settings, plan, bool(ground or known.classes), not ground))
+        terms = terms_of(settings, plan, bool(known.problem or known.classes), known.problem is None)
+        gateway.open(registry, journal, terms)
         display = stack.enter_context(Display(settings)) if progress else None
         say: Say = display.say if display else lambda line: None
         say(f"Listening on {listen}. Invite a site with: covey invite {folder.path} NAME")
@@ -81,8 +84,8 @@ def launch_server(request: Request, folder: RunFolder | None, resuming: bool, pr
         try:
             with Interrupts().immediate(f"Stopped. Continue with: covey resume {folder.path}"):
                 if ground is None:
-                    told = lobby.await_problem(gateway.seats, clients, settings.reading, known.labels, say)
-                    ground = _groundwork(request, known := known.settled(*told), None)
+                    request, known = _informed(request, known, gateway, say)
+                    ground = _groundwork(request, known, None)
                 members = _founders(ground, known, gateway, folder, say)
             drivers = _drivers(ground, members, gateway, journal, replay, folder, say)
         except InputError as error:
@@ -123,10 +126,6 @@ def _checked(settings: Settings) -> int:
     require(settings.min_clients <= settings.clients, "min_clients cannot exceed --clients.")
     require(not settings.faulty, "faulty belongs to simulations. Drop it.")
     require(not settings.baselines, "baselines needs everyone's data, so it belongs to simulations. Drop it.")
-    require(
-        not settings.normalize or (settings.mean and settings.std),
-        "normalize needs the training data, which a real server lacks. Set mean and std.",
-    )
     return settings.clients
 
 
@@ -159,6 +158,22 @@ def _bound(settings: Settings, stored: Office | None) -> tuple[Gateway, Office, 
     gateway = Gateway(settings, host, port, own, authority.certificate)
     listen = f"{host}:{gateway.port}"
     return gateway, Office(authority, settings.address or listen, name, signer), listen
+
+
+def _lacks_statistics(settings: Settings, problem: Preparation) -> bool:
+    return settings.measures_channels and bool(problem.input_shape) and not problem.table
+
+
+def _informed(request: Request, known: ServerData, gateway: Gateway, say: Say) -> tuple[Request, ServerData]:
+    """With what only the sites can tell."""
+    settings, count = request.settings, request.settings.clients or 0
+    if known.problem is None:
+        known = known.settled(*lobby.await_problem(gateway.seats, count, settings.reading, known.labels, say))
+    assert known.problem is not None
+    if _lacks_statistics(settings, known.problem):
+        mean, std = lobby.await_statistics(gateway.seats, count, known.problem, say)
+        settings = settings.model_copy(update={"mean": settings.mean or mean, "std": settings.std or std})
+    return replace(request, settings=settings), known
 
 
 def _groundwork(request: Request, known: ServerData, resumed: RunFolder | None) -> Groundwork:
@@ -209,7 +224,10 @@ def _drivers(
                 "Without a test set, each site measures the final model's running statistics on its own "
                 "data. The server's copy has the averaged ones, which fit the full model less well."
             )
-        notices.append("The server evaluates on no test set. Any accuracy is from the sites' held-out data.")
+        notices.append(
+            "The server evaluates on no test set. Any accuracy is from the sites' held-out data"
+            + ("." if settings.holdout else ": their test files, or a share set by holdout.")
+        )
     store = ClientStore(folder.clients, ground.schema, (settings.state_memory_mb or 0) * 1e6)
     coordinator = Coordinator(server, list(members), gateway.seats, journal, store, replay, settings, say)
     return coordinator, engine, store, notices

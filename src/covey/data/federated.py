@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,9 +10,8 @@ import numpy as np
 from covey.core.examples import Array, ClientData, Examples, Inputs
 from covey.data.arrays.lazy import digest
 from covey.data.dataset import AnyShares, Shares
+from covey.data.moments import Statistics, moments_of, pooled
 from covey.data.preparation import Preparation, Table
-
-_VALUES_PER_CHUNK = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,27 +81,9 @@ class FederatedData:
             row[:] = np.bincount(self.training.labels(client), minlength=self.outputs)
         return counts
 
-    def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """Mean and standard deviation along axis 1 of the training inputs, as a learner scales them.
-
-        A constant channel reports a deviation of 1, so that dividing by it is safe.
-        """
+    def channel_statistics(self) -> Statistics:
         examples = self.training.pool.subset(np.unique(self.training.groups.rows))
-        channels, values = self.input_shape[0], math.prod(self.input_shape)
-        step = max(1, _VALUES_PER_CHUNK // values)
-        # Sums are taken around one of the values, since a large mean would cancel the variance away.
-        origin = examples.take(slice(1))[0].reshape(channels, -1)[:, :1].astype(np.float64)
-        total, squares = np.zeros(channels), np.zeros(channels)
-        for start in range(0, len(examples), step):
-            inputs = examples.take(slice(start, start + step))[0]
-            chunk = inputs.reshape(len(inputs), channels, -1) - origin
-            total += chunk.sum(axis=(0, 2))
-            squares += np.square(chunk, out=chunk).sum(axis=(0, 2))
-        count = len(examples) * (values // channels)
-        scale = 255.0 if examples.x.dtype == np.uint8 else 1.0
-        mean = (origin[:, 0] + total / count) / scale
-        deviation = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0)) / scale
-        return tuple(mean.tolist()), tuple(np.where(deviation > 0, deviation, 1.0).tolist())
+        return pooled([moments_of(examples)], self.input_shape[0])
 
     def fingerprint(self) -> str:
         """A SHA-256 that changes with any example, class name, client name or row's owner."""

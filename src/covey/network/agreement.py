@@ -21,6 +21,7 @@ from covey.runs.settings import ELSEWHERE, NAMES, Settings, group_of
 
 CLASS_NAMES = "class-names"
 COLUMNS = "columns"
+STATISTICS = "statistics"
 READY_MADE = "ready-made"
 
 _GROUPS = (
@@ -34,7 +35,7 @@ _GROUPS = (
     "Synthetic shuffling",
 )
 _OTHERS = ("clients", "regression", "holdout", "crop", "flip", "mean", "std", "rounds", "seed")
-_READING = ("label", "ignore", "categorical", "image_size")
+_READING = ("label", "ignore", "categorical", "image_size", "normalize")
 _LOGGING = ("log_batches", "drift_diversity", "eval_batch_size")
 _PRIVATE = {name for name in NAMES if group_of(name) not in _GROUPS} - {*_OTHERS, *_READING, *_LOGGING} | {
     "per_site"
@@ -49,6 +50,7 @@ def terms_of(settings: Settings, plan: Plan, knows_classes: bool, asks_problem: 
     values["loss"] = ELSEWHERE if callable(plan.local.loss) else plan.local.loss if settings.loss else None
     if column := settings.reading.client_column:  # it is no input at a site either
         values["ignore"] = (*settings.ignore, column)
+    values["normalize"] = settings.measures_channels
     values["mask_from"] = settings.mask_from and ELSEWHERE
     values["synthetic"] = READY_MADE if ready_made_path(settings) else settings.synthetic
     return Terms(
@@ -107,7 +109,9 @@ def accept(terms: Terms, own: Recipe | Plan | None, loss: OwnLoss | None = None)
     return settings, plan
 
 
-def disclosure(plan: Plan, class_names: bool, columns: bool) -> tuple[list[str], dict[str, str]]:
+def disclosure(
+    plan: Plan, class_names: bool, columns: bool, statistics: bool
+) -> tuple[list[str], dict[str, str]]:
     """What the site will send: as a matter of course, and with consent under these names."""
     usual = [
         "its number of examples, their shape and their number of classes, and its framework and device",
@@ -123,10 +127,13 @@ def disclosure(plan: Plan, class_names: bool, columns: bool) -> tuple[list[str],
         + ", timings, and the type of any error",
     ]
     special = {stage.name: what for stage in plan.stages if (what := stage.disclosure())}
+    exact = ", which differential privacy does not cover" * bool(plan.privacy)
+    if statistics:
+        special[STATISTICS] = f"the mean and spread of each channel of its inputs{exact}"
     if columns:
         special[COLUMNS] = (
             "a summary of its table: the names of the columns, categories and classes, and each column's "
-            "count, mean and spread" + ", which differential privacy does not cover" * bool(plan.privacy)
+            f"count, mean and spread{exact}"
         )
     return usual, special | ({CLASS_NAMES: "the names of its classes"} if class_names else {})
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from covey.data.image_files import agreed_shape
+from covey.data.moments import Statistics, pooled
 from covey.data.naming import listed, natural_key, spellings
 from covey.data.options import Options
 from covey.data.preparation import Preparation
@@ -87,6 +88,23 @@ def _shape(problem: Preparation) -> str:
     return problem.form if problem.inputs else f"shape {problem.input_shape}"
 
 
+def await_statistics(
+    seats: Seats, count: int, problem: Preparation, say: Callable[[str], None]
+) -> Statistics:
+    channels = problem.input_shape[0]
+    fitting = (1, 3) if len(problem.input_shape) == 3 and channels in (1, 3) else (channels,)
+
+    def measured() -> list[Seat]:
+        return [seat for seat in seats.all() if (told := seat.profile.moments) and len(told.mean) in fitting]
+
+    def differences() -> str:
+        others = [seat.name for seat in seats.all() if seat not in measured()]
+        return f" The examples of {listed(others)} are not of {_shape(problem)}." if others else ""
+
+    here = _await(seats, count, measured, say, differences)
+    return pooled([seat.profile.moments for seat in here if seat.profile.moments], channels)
+
+
 def await_sites(seats: Seats, count: int, say: Callable[[str], None]) -> list[Seat]:
     """In the order of their names, as a simulation numbers its clients' folders."""
     return _await(seats, count, lambda: [seat for seat in seats.all() if seat.ready], say)
@@ -106,9 +124,12 @@ def _await(
         line = f"Waiting for {count - len(here)} of {count} sites.{remark()}"
         line += f" Invited and not yet here: {listed(absent)}." if absent else ""
         line += f" Invite {lacking} more." if lacking > 0 else ""
+        note = f"The server has {len(here)} of its {count} sites.{remark()}"
+        if len(seats.all()) >= count and not remark():
+            line = note = f"All {count} sites are here, and are preparing their data and models."
         if line != said and time.monotonic() - when >= _SECONDS_BETWEEN_LINES:
             say(said := line)
-            seats.announce(Order(note=f"The server has {len(here)} of its {count} sites.{remark()}"))
+            seats.announce(Order(note=note))
             when = time.monotonic()
         time.sleep(_POLL_SECONDS)
     return here[:count]

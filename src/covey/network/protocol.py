@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from covey.core.learner import Score
 from covey.core.messages import NO_TASK, InvalidMessage
 from covey.core.schema import Role
+from covey.data.moments import Moments
 from covey.data.preparation import Preparation, Shape, TypeName
 from covey.data.tables.summary import Summary
 from covey.errors import InputError
@@ -66,6 +67,7 @@ class Profile(Message):
     examples: Annotated[int, Field(ge=1, lt=2**63)]
     problem: Preparation | None  # only if the server does not know it yet
     summary: Summary | None = None  # in its place, for a table
+    moments: Moments | None = None  # only while `normalize` waits for them
     framework: Word
     device: Word
     memory_mb: Annotated[float, Field(gt=0, lt=1e12)] | None = None

@@ -6,11 +6,14 @@ from covey.core import seeds
 from covey.core.examples import ClientData, Examples
 from covey.core.schema import dtype_named
 from covey.data import Dataset
+from covey.data.moments import Moments, moments_of
 from covey.data.naming import listed, spellings
 from covey.data.preparation import Preparation
 from covey.data.tables.summary import Summary
 from covey.errors import require
 from covey.network.protocol import LARGEST_CHUNK
+
+_MOST_CHANNELS = 20_000  # whose moments fit in a message
 
 
 def problem_of(dataset: Dataset) -> Preparation:
@@ -29,6 +32,14 @@ def summary_of(dataset: Dataset, train: Examples) -> Summary:
         "The table has too many columns and categories for a summary of 1 MB. Leave some out with --ignore.",
     )
     return summary
+
+
+def measured(train: Examples) -> Moments:
+    require(
+        len(train.x.shape) > 1 and train.x.shape[1] <= _MOST_CHANNELS,
+        f"normalize needs one input of {_MOST_CHANNELS:,} channels at most. Ask the operator to drop it.",
+    )
+    return moments_of(train)
 
 
 def prepared(dataset: Dataset, problem: Preparation, what: str = "The data") -> Dataset:

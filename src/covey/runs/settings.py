@@ -286,6 +286,10 @@ class Settings(BaseModel):
         return self.engine in ("ray", "mpi") and not self.listen
 
     @property
+    def measures_channels(self) -> bool:
+        return self.normalize and not (self.mean and self.std)
+
+    @property
     def reading(self) -> Options:
         kind, _, column = (self.partition or "").partition(":")
         return Options(
