@@ -1,12 +1,14 @@
 """Several plans, each over several seeds, as one offline page."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from covey.reports.cards import card, listing, setting_text, settings_card
 from covey.reports.charts.comparison import compared
 from covey.reports.charts.frontier import Cost, frontier
 from covey.reports.escaping import html_text
+from covey.reports.figure import Chart
 from covey.reports.headline import Stat
 from covey.reports.history import History
 from covey.reports.page import render_page
@@ -46,11 +48,11 @@ def render_comparison(
             "troubles": _troubles_card(plans),
             **chart_cards([frontier(costs)]),
         },
-        "Learning": chart_cards(curves),
-        "Settings": {
-            "own": card("Where the plans differ", "", _table(own), "wide") if len(own) > 1 else "",
-            "shared": settings_card(shared),
+        "Learning": chart_cards(_by_time(chart) for chart in curves if chart),
+        "Where the plans differ": {
+            "own": card("Settings", "An empty cell is not set.", _table(own), "wide") if len(own) > 1 else ""
         },
+        "Common settings": {"shared": settings_card(shared)},
     }
     troubled = sum(len(plan.troubles) for plan in plans)
     return render_page(
@@ -62,6 +64,12 @@ def render_comparison(
         notices="",
         sections=filled(sections),
     )
+
+
+def _by_time(chart: Chart) -> Chart:
+    """Opens on the clock, since plans' rounds differ in length."""
+    views = sorted(chart.views.items(), key=lambda view: "time" not in view[0])
+    return replace(chart, views=dict(views), wide=True)
 
 
 def _stats(reliable: Sequence[Standing], plans: int) -> list[Stat]:

@@ -14,6 +14,8 @@ from covey.reports.escaping import plotly_text
 Trace = dict[str, Any]
 
 MAX_TICK_CHARACTERS = 20
+# For many or long names, which above the plot would run under the mode bar.
+LEGEND_BELOW = {"yref": "container", "y": 0, "yanchor": "bottom"}
 
 _SERIES_COLOURS = ("blue", "orange", "green", "purple", "red", "sky")
 _SERIES_DASHES = ("solid", "dash")

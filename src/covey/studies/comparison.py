@@ -162,7 +162,7 @@ def _concluded(
             row["seconds"],
             row["bytes"],
             row["reached"] == row["seeds"],
-            [f"Seed {run.seed} {run.status}. {run.reason}" for run in runs[name] if run.reason],
+            [f"Seed {run.seed}: {run.reason}" for run in runs[name] if run.reason],
         )
         for name, row in zip(runs, rows, strict=True)
     ]

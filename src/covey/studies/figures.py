@@ -62,7 +62,7 @@ def trouble(entry: Entry, course: Course, failure: str | None) -> tuple[Status, 
     if divergence := entry.divergence:
         return "diverged", divergence
     if course.marks and course.marks[-1].loss is None:
-        return "diverged", "The final model's loss is not finite."
+        return "diverged", "Training diverged. The final model's loss is not finite."
     return None
 
 

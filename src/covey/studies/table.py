@@ -37,7 +37,8 @@ def cells(rows: Sequence[Row], measure: str) -> Cells:
 
 
 def outcome(row: Row) -> str:
-    troubles = [f"{row[status]} {status}" for status in ("diverged", "failed") if row[status]]
+    words = {"missed": "never did", "diverged": "diverged", "failed": "failed"}
+    troubles = [f"{row[status]} {word}" for status, word in words.items() if row[status]]
     return ", ".join([f"{row['reached']} of {row['seeds']} reached", *troubles])
 
 

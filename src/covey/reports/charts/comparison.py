@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from covey.reports.charts.learning import MAX_MARKED_POINTS, SOURCES, metric_axis, progress_measures
 from covey.reports.escaping import plotly_text
-from covey.reports.figure import Chart, Figure, colour, compact, series_line
+from covey.reports.figure import LEGEND_BELOW, Chart, Figure, colour, compact, series_line
 from covey.reports.history import History, Point
 
 
@@ -38,6 +38,9 @@ def compared(
     y_axis = metric_axis(metric, [point.value for curve in curves for point in curve.points])
     across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": target, "y1": target}
     shapes = [] if target is None else [across | {"line": {"color": colour("grey"), "dash": "dot"}}]
+    notes = ["The dotted line is the target."] * len(shapes)
+    if absent := [name for index, name in enumerate(groups) if index not in sizes]:
+        notes.append(f"No curve for: {'; '.join(absent)}.")
     views = {}
     for progress in progress_measures([curve.history for curve in curves]):
         lines = [
@@ -59,10 +62,10 @@ def compared(
             "xaxis": progress.layout,
             "yaxis": y_axis,
             "hovermode": "x unified" if len(curves) == len(sizes) else "closest",
-            "legend": {"tracegroupgap": 0},
+            "legend": LEGEND_BELOW | {"tracegroupgap": 0},
             "shapes": shapes,
         }
-        views[progress.name] = Figure(lines, layout, "The dotted line is the target." if shapes else "")
+        views[progress.name] = Figure(lines, layout, " ".join(notes))
     return Chart(metric.capitalize(), f"Of each {each}, on {' or '.join(sorted(sources))} data.", views)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from covey.reports.escaping import plotly_text
-from covey.reports.figure import Chart, Figure, Trace, axis, colour, compact, series_line
+from covey.reports.figure import LEGEND_BELOW, Chart, Figure, Trace, axis, colour, compact, series_line
 from covey.reports.units import byte_unit, format_bytes, format_seconds, time_unit
 
 _LOG_SCALE_RATIO = 10
+_MOST_DIVIDED_DECADES = 4
 
 
 class Cost(NamedTuple):
@@ -60,21 +61,28 @@ def frontier(costs: Sequence[Cost]) -> Chart | None:
         )
     layout = {
         "height": 420,
+        "legend": LEGEND_BELOW,
         "xaxis": _axis(f"Simulated time ({time.symbol})", times),
         "yaxis": _axis(f"Bytes up and down ({size.symbol})", sizes),
     }
-    caption = "Medians to the target. The line joins the named plans, which no other beats in both."
+    caption = "Medians to the target. The plans that no other beats in both are named, and joined by a line."
     return Chart("Time against bytes", caption, {"Frontier": Figure(traces, layout, _note(costs))}, wide=True)
 
 
 def _axis(title: str, values: list[float]) -> Trace:
     wide = 0 < _LOG_SCALE_RATIO * min(values) < max(values)
-    return axis(f"{title}, log scale", type="log", dtick="D2") if wide else axis(title, rangemode="tozero")
+    if not wide:
+        return axis(title, rangemode="tozero")
+    # Plotly's own ticks between the powers of ten read 2 and 5, whatever their size.
+    low, high = (math.floor(math.log10(value)) for value in (min(values), max(values)))
+    digits = (1, 2, 5) if high - low < _MOST_DIVIDED_DECADES else (1,)
+    ticks = [compact(digit * 10.0**power) for power in range(low, high + 2) for digit in digits]
+    return axis(f"{title}, log scale", type="log", tickvals=ticks, ticktext=[f"{tick:,g}" for tick in ticks])
 
 
 def _note(costs: Sequence[Cost]) -> str:
     absent = [cost.name for cost in costs if not math.isfinite(cost.seconds)]
-    sentences = [f"Not shown, for missing the target: {'; '.join(absent)}."] if absent else []
+    sentences = [f"Not shown, since the median run never reached the target: {'; '.join(absent)}."] if absent else []
     if any(math.isfinite(cost.seconds) and not cost.reliable for cost in costs):
         sentences.append("A hollow mark missed it under some seeds, and is kept off the line.")
     return " ".join(sentences)
