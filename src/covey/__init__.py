@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from covey.core.plan import Plan
     from covey.runs.compact import load_compact
     from covey.studies.comparison import Comparison, compare
+    from covey.studies.tuning import Tuning, tune
     from covey.watching import dashboard
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Result",
     "RunError",
     "SiteResult",
+    "Tuning",
     "algorithms",
     "compare",
     "dashboard",
@@ -45,6 +47,7 @@ __all__ = [
     "run",
     "serve",
     "slots",
+    "tune",
 ]
 
 # Loaded on first use, so that `import covey` and `covey --help` are instant.
@@ -62,6 +65,7 @@ _HOMES = {
     "Plan": "core.plan",
     "load_compact": "runs.compact",
     **dict.fromkeys(("compare", "Comparison"), "studies.comparison"),
+    **dict.fromkeys(("tune", "Tuning"), "studies.tuning"),
 }
 
 

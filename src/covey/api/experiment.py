@@ -81,7 +81,7 @@ def fleet_of(settings: Settings) -> Fleet:
 
 def planned(request: Request, settings: Settings, clients: int, active: int) -> tuple[Settings, Plan]:
     """The plan, and the settings with its choices filled in. `active` clients have examples."""
-    if settings.rounds is None and settings.max_seconds is None:
+    if not (settings.rounds or settings.max_seconds or settings.max_megabytes):
         rounds = _ROUNDS_FOR_A_TARGET if settings.target_accuracy else _DEFAULT_ROUNDS
         settings = settings.model_copy(update={"rounds": rounds})
     algorithm = request.algorithm

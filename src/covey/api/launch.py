@@ -1,6 +1,7 @@
 """Puts a run together. Nothing is written until its settings, data and model have all been checked."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -30,8 +31,16 @@ _LISTED_CLIENTS = 10_000
 
 
 def launch(
-    request: Request, folder: RunFolder | None, resuming: bool, progress: bool, ranks: MpiEngine | None = None
+    request: Request,
+    folder: RunFolder | None,
+    resuming: bool,
+    progress: bool,
+    ranks: MpiEngine | None = None,
+    *,
+    prepare: Callable[[Request], Experiment] = prepare_experiment,
+    observe: Callable[[Record], None] = lambda record: None,
 ) -> Result:
+    """In a run without progress, `observe` gets each record as it is logged, and may raise to end the run."""
     began = time.perf_counter()
     with ExitStack() as stack:
         reserve(stack, folder, resuming)
@@ -42,7 +51,7 @@ def launch(
             engine = stack.enter_context(closing(ranks))
             experiment = prepare_on_ranks(request, ranks)
         else:
-            experiment = prepare_experiment(request)
+            experiment = prepare(request)
             engine = stack.enter_context(closing(open_engine(experiment)))
         settings, data, fleet = experiment.settings, experiment.data, experiment.fleet
         ground = lay_groundwork(portable(experiment), folder if resuming else None)
@@ -68,7 +77,7 @@ def launch(
         simulator = Simulator(
             server, engine, store, fleet, settings.server_gflops, data.name, ground.block_size
         )
-        show = display.show if display else lambda record: None
+        show = display.show if display else observe
         assessor = Assessor(
             settings, data, request.metrics, Baselines(ground) if settings.baselines else None
         )

@@ -58,12 +58,16 @@ class Display:
         evaluated = record["event"] == "evaluation"
         if evaluated:
             self._score = _score(finite(record))
-        settings, traffic = self._settings, format_bytes(record["bytes_up"] + record["bytes_down"])
+        settings, sent = self._settings, record["bytes_up"] + record["bytes_down"]
         place = f"round {record['round']}" + (f"/{settings.rounds}" if settings.rounds else "")
         clock = "elapsed" if settings.listen else "simulated"
-        status = f"{self._score}{format_seconds(record['time'])} {clock}  {traffic}"
+        status = f"{self._score}{format_seconds(record['time'])} {clock}  {format_bytes(sent)}"
         if not self._bar.disable:
-            limits = ((record["round"], settings.rounds), (record["time"], settings.max_seconds))
+            limits = (
+                (record["round"], settings.rounds),
+                (record["time"], settings.max_seconds),
+                (sent / 1e6, settings.max_megabytes),
+            )
             done = max(value / limit for value, limit in limits if limit)
             self._bar.update(self._task, description=place, completed=done, status=status)
         elif evaluated or self._silent_for_long(record["round"]):

@@ -93,6 +93,9 @@ class Session:
                     return "target_accuracy"
                 if settings.rounds and rounds >= settings.rounds:
                     return "rounds"
+                sent = driver.books.totals.bytes_up + driver.books.totals.bytes_down
+                if settings.max_megabytes and sent >= settings.max_megabytes * 1e6:
+                    return "max_megabytes"
                 if driver.server.exhausted:
                     return "epsilon"
                 if (
@@ -117,7 +120,7 @@ class Session:
             self._show(self._notice(f"No round was added: {stopped_by} is reached. {remedy}"))
         driver, server, ledger = self._driver, self._driver.server, self._ledger
         self._record(driver.books.unfinished(driver.now))
-        if stopped_by == "max_seconds" or ledger.evaluated_round != server.rounds:
+        if stopped_by in ("max_seconds", "max_megabytes") or ledger.evaluated_round != server.rounds:
             self._evaluate()
         with self._interrupts.allowed():
             evaluator = self._evaluator()

@@ -65,6 +65,7 @@ def resume(
 
 
 app.command()(studies.compare)
+app.command()(studies.tune)
 
 
 for command in (federation.serve, federation.invite, federation.join, show_dashboard):

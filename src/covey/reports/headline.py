@@ -13,6 +13,7 @@ from covey.reports.units import MISSING, format_bytes, format_count, format_seco
 _ENDINGS = {
     "rounds": "Finished all rounds",
     "max_seconds": "Stopped at the time limit",
+    "max_megabytes": "Stopped at the limit on bytes",
     "target_accuracy": "Reached the target accuracy",
     "epsilon": "Spent the privacy budget",
 }

@@ -237,9 +237,12 @@ class Settings(BaseModel):
     tls_authority: str | None = _setting("Network", None, "The certificate of the authority that signed it.")
 
     rounds: Count | None = _setting(
-        "Run", None, "Rounds to run: by default 20, 1000 with a target, and no limit with max_seconds."
+        "Run", None, "Rounds to run: by default 20, 1000 with a target, and no limit with another maximum."
     )
     max_seconds: Positive | None = _setting("Run", None, "Stop at this simulated time.")
+    max_megabytes: Positive | None = _setting(
+        "Run", None, "Stop once this much is sent, down and up together."
+    )
     target_accuracy: Share | None = _setting("Run", None, "Stop at this accuracy, from 0 to 1.")
     target_window: Annotated[int, Field(ge=1, le=1000)] = _setting(
         "Run", 1, "How many evaluations in a row must reach the target on average."
@@ -320,7 +323,7 @@ PLACEMENT = (
     "tensorboard",
     "mlflow",
 )
-STOPS = ("rounds", "max_seconds", "target_accuracy", "target_window")
+STOPS = ("rounds", "max_seconds", "max_megabytes", "target_accuracy", "target_window")
 
 
 def group_of(name: str) -> str:

@@ -19,7 +19,7 @@ from covey.runs.settings import PLACEMENT
 from covey.studies import table
 from covey.studies.console import interruptible, speaker
 from covey.studies.course import Course
-from covey.studies.crew import Crew, open_crew
+from covey.studies.crew import SECONDS_TO_CHECKPOINT, Crew, open_crew
 from covey.studies.entry import Entry
 from covey.studies.fairness import require_equal_terms
 from covey.studies.figures import ComparedRun, Row, Target, compared_run, plan_row, trouble
@@ -29,8 +29,6 @@ from covey.studies.plans import Candidate, Plans, blamed, candidates, common_set
 from covey.studies.seeds import seed_list
 
 _Key = tuple[str, int]  # a plan's name, and a seed
-
-_SECONDS_TO_CHECKPOINT = 5.0
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ def compare(
             stack.enter_context(folder.occupied())
         crew = open_crew(next(iter(named.values())).request().settings)
         with ExitStack() as working:
-            working.callback(crew.close, _SECONDS_TO_CHECKPOINT)
+            working.callback(crew.close, SECONDS_TO_CHECKPOINT)
             say(f"Comparing {format_count(len(named), 'plan')} over {format_count(len(chosen), 'seed')}.")
             starts = _inspect(crew, named, entries, chosen[0])
             firsts = {name: starts[name, chosen[0]] for name in named}

@@ -32,8 +32,9 @@ class Course:
             speed = record["gflops"] or math.inf
             self._memory[speed] = max(self._memory.get(speed, 0), record["memory"])
         elif record["event"] == "evaluation":
-            # A run that ends on the clock is evaluated again, which must not count twice in a window.
-            if self.marks and self.marks[-1].rounds == record["round"]:
+            # A run that ends on the clock is evaluated again, which must not count twice in a window,
+            # and one that resumes goes back to its checkpoint.
+            while self.marks and self.marks[-1].rounds >= record["round"]:
                 self.marks.pop()
             scores = (finite(record.get(self._prefix + name)) for name in ("accuracy", "loss"))
             traffic = record["bytes_up"] + record["bytes_down"]

@@ -24,6 +24,7 @@ from covey.studies.hand import attempt
 Key = TypeVar("Key", bound=Hashable)
 Found = TypeVar("Found")
 
+SECONDS_TO_CHECKPOINT = 5.0
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from covey.studies.hand import main; main()"
 
 

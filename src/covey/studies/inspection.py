@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Literal
 
 from covey.api.experiment import prepare_experiment
@@ -19,8 +19,8 @@ from covey.runs.identity import Identity
 from covey.runs.settings import NAMES, NETWORK, PLACEMENT, Settings
 from covey.runs.trees import load_tree
 
-_LIMITS = ("rounds", "max_seconds")
-_MOVABLE = ("data", "model", "fleet")  # what they hold is compared instead
+_LIMITS = ("rounds", "max_seconds", "max_megabytes")
+MOVABLE = ("data", "model", "fleet")  # what they hold is compared instead
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,24 @@ class Start:
 
 def inspected(request: Request, stored: RunFolder | None = None) -> Start:
     """Raises InputError for whatever would refuse the run, and if `stored` holds a different one."""
-    experiment = prepare_experiment(request)
-    ground, data = lay_groundwork(experiment, None), experiment.data
+    ground = lay_groundwork(prepare_experiment(request), None)
+    start = start_of(ground)
+    if not (stored and stored.config.exists()):
+        return start
+    extends = _require_same_settings(stored, start.settings)
+    if stored.start.exists():
+        _require_same_start(stored, ground)
+    return replace(start, extends=extends)
+
+
+def start_of(ground: Groundwork) -> Start:
+    """Raises InputError for whatever would refuse the run."""
+    experiment, data, identity = ground.experiment, ground.experiment.data, ground.identity
     memory = experiment.fleet.memory_bytes(data.clients)
     ground.server(data.sizes, experiment.fleet, memory, None)
     ground.notices(memory)
-    identity, settings = ground.identity, json.loads(json.dumps(experiment.settings.flat()))
-    extends = False
-    if stored and stored.config.exists():
-        extends = _require_same_settings(stored, settings)
-        if stored.start.exists():
-            _require_same_start(stored, ground)
     return Start(
-        settings,
+        json.loads(json.dumps(experiment.settings.flat())),
         identity.data,
         identity.fleet,
         _digest(identity.weights),
@@ -58,7 +63,6 @@ def inspected(request: Request, stored: RunFolder | None = None) -> Start:
         "accuracy" if data.classes else "loss",
         bool(data.test),
         data.notices,
-        extends,
     )
 
 
@@ -74,7 +78,7 @@ def _require_same_settings(folder: RunFolder, now: Values) -> bool:
     defaults = json.loads(json.dumps(Settings().flat()))
     for name, value in now.items():
         before = stored.get(name, defaults[name] if name in NAMES else None)
-        if name in (*PLACEMENT, *NETWORK, *_MOVABLE) or before == value:
+        if name in (*PLACEMENT, *NETWORK, *MOVABLE) or before == value:
             continue
         raised = name in _LIMITS and before and (value is None or value > before)
         if not raised or (name == "rounds" and now["lr_schedule"] == "cosine"):

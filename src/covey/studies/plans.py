@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,6 +33,11 @@ class Candidate:
     def request(self, **overrides: Any) -> Request:
         given = self.given | overrides
         return gather(for_simulation(self.base, given), given)
+
+    def without(self, names: Iterable[str]) -> "Candidate":
+        """The same, less these settings of its file."""
+        dropped = set(names)
+        return replace(self, base={name: v for name, v in self.base.items() if name not in dropped})
 
     def changed(self, changes: Values) -> "Candidate":
         # The algorithm stays out of it, or settings that were given for all would pass for the old one's own.

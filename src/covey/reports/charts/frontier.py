@@ -82,7 +82,9 @@ def _axis(title: str, values: list[float]) -> Trace:
 
 def _note(costs: Sequence[Cost]) -> str:
     absent = [cost.name for cost in costs if not math.isfinite(cost.seconds)]
-    sentences = [f"Not shown, since the median run never reached the target: {'; '.join(absent)}."] if absent else []
+    sentences = (
+        [f"Not shown, since the median run never reached the target: {'; '.join(absent)}."] if absent else []
+    )
     if any(math.isfinite(cost.seconds) and not cost.reliable for cost in costs):
         sentences.append("A hollow mark missed it under some seeds, and is kept off the line.")
     return " ".join(sentences)

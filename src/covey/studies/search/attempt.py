@@ -1,0 +1,129 @@
+"""Runs one plan under one seed, on validation data, until there is a verdict."""
+
+import shutil
+import time
+from dataclasses import dataclass
+
+from covey.api.experiment import Experiment
+from covey.api.launch import launch
+from covey.api.request import Request
+from covey.errors import InputError, RunError
+from covey.reports import format_bytes
+from covey.runs.folder import RunFolder
+from covey.runs.log import Record, read_events
+from covey.studies.course import Course
+from covey.studies.entry import has_diverged
+from covey.studies.plans import Candidate
+from covey.studies.search.goal import Curve, Goal, Point
+from covey.studies.search.stopping import verdict
+from covey.studies.search.trials import Attempt, Logbook, Status, leader
+from covey.studies.search.validation import validating
+
+_SECONDS_BETWEEN_READINGS = 3.0
+_MOST_REJECTED_IN_A_ROW = 10  # a run of its own would wait several times as long
+# They add to a finished run's report, or tell others of it.
+_UNWANTED = {"baselines": False, "conformal": None, "tensorboard": None, "mlflow": None}
+
+
+@dataclass(frozen=True)
+class Job:
+    candidate: Candidate
+    goal: Goal
+    number: int  # the trial's
+    before: Attempt  # new, or to be continued
+    repeat: bool
+    logbook: Logbook | None  # where rivals are found, unless the run is to go on whatever they do
+    folder: RunFolder
+    longest: float  # wall seconds for the attempt, in all
+    deadline: float  # on the system's clock, which all processes share
+
+    def __call__(self, device: str) -> Attempt:
+        if self.folder.checkpoint.exists():
+            attempt = self._run(device, resuming=True)
+            if attempt.status != "refused":  # as a resume is, after an upgrade that changed the plan
+                return attempt
+        shutil.rmtree(self.folder.path, ignore_errors=True)
+        return self._run(device, resuming=False)
+
+    def _run(self, device: str, resuming: bool) -> Attempt:
+        referee = _Referee(self, resuming)
+        try:
+            request = self.candidate.request(device=device, engine="inline", **_UNWANTED)
+            launch(request, self.folder, resuming, False, prepare=referee.prepare, observe=referee.observe)
+        except _Verdict as ending:
+            return referee.result(ending.status, ending.reason)
+        except InputError as error:
+            return referee.result("refused", str(error))
+        except RunError as error:
+            return referee.result("diverged" if has_diverged(error) else "failed", str(error))
+        return referee.result("ended")
+
+
+class _Verdict(Exception):
+    def __init__(self, status: Status, reason: str = "") -> None:
+        self.status, self.reason = status, reason
+
+
+class _Referee:
+    def __init__(self, job: Job, resuming: bool) -> None:
+        self._job, self._goal = job, job.goal
+        self._course = Course()
+        self._memory = job.before.memory_bytes
+        self._earlier = job.before.wall_seconds if resuming else 0.0
+        self._began: float | None = None
+        self._rivals: list[Curve] = []
+        self._read = -_SECONDS_BETWEEN_READINGS
+        self._resuming, self._rejected = resuming, 0
+
+    def prepare(self, request: Request) -> Experiment:
+        experiment = validating(request, self._job.before.seed)
+        self._fleet = experiment.fleet
+        earlier = read_events(self._job.folder.events) if self._resuming else ()
+        self._course = Course(earlier, held_out=not experiment.data.test)
+        return experiment
+
+    def observe(self, record: Record) -> None:
+        # From the first record, so that a new process's imports do not count against its trial.
+        self._began = self._began or time.monotonic()
+        self._course.add(record)
+        if record["event"] == "task" and "memory" in record:
+            self._require_room(record)
+            self._rejected = self._rejected + 1 if record["status"] == "rejected" else 0
+            if self._rejected >= _MOST_REJECTED_IN_A_ROW:
+                raise _Verdict("diverged", f"Training diverged: {record['reason']}.")
+        elif record["event"] == "evaluation":
+            self._judge()
+        if self._seconds >= self._job.longest or time.time() >= self._job.deadline:
+            raise _Verdict("unfinished")
+
+    def result(self, status: Status, reason: str = "") -> Attempt:
+        return Attempt(self._job.before.seed, status, reason, self._curve(), self._memory, self._seconds)
+
+    @property
+    def _seconds(self) -> float:
+        return self._earlier + (time.monotonic() - self._began if self._began else 0.0)
+
+    def _require_room(self, task: Record) -> None:
+        self._memory = max(self._memory or 0, task["memory"])
+        if task["memory"] > (limit := self._fleet.device(task["client"]).memory * 1e6):
+            sizes = f"{format_bytes(task['memory'])}, and it has {format_bytes(limit)}"
+            raise _Verdict("too large", f"A task of {task['name']} needs {sizes}.")
+
+    def _judge(self) -> None:
+        if self._course.marks[-1].loss is None:
+            raise _Verdict("diverged", "Training diverged. The model's loss is not finite.")
+        if (logbook := self._job.logbook) and self._seconds - self._read >= _SECONDS_BETWEEN_READINGS:
+            best = leader((trial for trial in logbook.read() if trial.number != self._job.number), self._goal)
+            self._rivals, self._read = best.curves if best else [], self._seconds
+        if (curve := self._curve()) and (
+            status := verdict(self._goal, curve, self._rivals, self._job.repeat)
+        ):
+            raise _Verdict(status)
+
+    def _curve(self) -> list[Point]:
+        goal, curve = self._goal, list[Point]()
+        points = [Point(*mark[:3], level) for mark, level in self._course.levels(goal.measure, goal.window)]
+        for point in points[:-1]:
+            if not curve or goal.merit(point) > goal.merit(curve[-1]):
+                curve.append(point)
+        return curve + points[-1:]

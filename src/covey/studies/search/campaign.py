@@ -1,0 +1,135 @@
+"""The loop of a search: keeps the crew busy with the attempts that are worth most, until the time is up."""
+
+import shutil
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from covey.errors import CoveyError, RunError
+from covey.runs.folder import RunFolder
+from covey.studies.crew import Crew
+from covey.studies.search.attempt import Job
+from covey.studies.search.goal import Goal
+from covey.studies.search.sampling import next_proposal
+from covey.studies.search.space import Proposal, Space
+from covey.studies.search.trials import UNUSABLE, Attempt, Logbook, Trial, leader, ranked
+
+_SEEDS = 3  # for a plan that leads, since the best of many single runs is often only the luckiest
+_SLICES = 10  # of the budget. An attempt gets one, and more only if it has earned them.
+_LONGER_THAN_THE_LEADER = 3
+_SECONDS_TO_ANSWER = 2.0
+_MOST_UNUSABLE_IN_A_ROW = 8
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float  # over all sessions
+    ends: float  # on the system's clock
+    trials: int | None
+
+    @property
+    def left(self) -> float:
+        return self.ends - time.time()
+
+
+class Campaign:
+    def __init__(self, folder: Path, space: Space, goal: Goal, budget: Budget, seed: int) -> None:
+        self._space, self._goal, self._budget, self._seed = space, goal, budget, seed
+        self._logbook, self._work = Logbook(folder / "trials"), folder / "unfinished"
+        self.trials = self._logbook.read()
+        self._running: dict[int, Trial] = {}
+        self._openings = space.openings()
+        self._slice, self._extended = budget.seconds / _SLICES, False
+
+    def conduct(self, crew: Crew) -> Iterator[Trial]:
+        """Gives each trial as one of its attempts ends."""
+        unusable = 0
+        while self._budget.left > -_SECONDS_TO_ANSWER:
+            while crew.busy < crew.size and self._budget.left > 0 and (due := self._next()):
+                trial, longest = due
+                self._running[trial.number] = trial
+                self._logbook.save(trial)
+                crew.start(trial.number, self._job(trial, longest))
+            if not crew.busy:
+                return
+            if ended := crew.answer(max(self._budget.left + _SECONDS_TO_ANSWER, 0)):
+                trial = self._running.pop(ended[0])
+                attempt = self._settle(trial, ended[1])
+                yield trial
+                unusable = unusable + 1 if attempt.status in UNUSABLE else 0
+                if unusable >= _MOST_UNUSABLE_IN_A_ROW:
+                    raise RunError(f"None of the last {unusable} plans could run. {attempt.reason}")
+        crew.close()  # whatever still runs is in one long task, and has an earlier checkpoint
+
+    def _next(self) -> tuple[Trial, float] | None:
+        """A trial whose last attempt is to be run, and the wall seconds that this may take in all."""
+        idle = ranked([trial for trial in self.trials if trial.number not in self._running], self._goal)
+        paused = [trial for trial in idle if trial.attempts[-1].status == "unfinished"]
+        best = leader((t for t in self.trials if t.attempts[0].status != "unfinished"), self._goal)
+        typical = statistics.fmean(attempt.wall_seconds for attempt in best.counted) if best else 0.0
+        longest = max(self._slice, _LONGER_THAN_THE_LEADER * typical)
+        for trial in paused:
+            allowed = self._slice if trial.yardstick else longest
+            if trial.attempts[-1].wall_seconds < allowed:
+                return trial, allowed
+        room = self._budget.trials is None or len(self.trials) < self._budget.trials
+        if room and (opening := self._opening()):
+            return self._added(opening), longest
+        # Quick plans are repeated as they take the lead, slower ones at the close, and the slowest never.
+        closing = not room or self._budget.left < _SEEDS * typical < _SEEDS * self._slice
+        repeating = closing or _SEEDS * typical < self._slice
+        if repeating and (repeated := self._repeated(best, idle)):
+            return repeated, longest
+        # While no plan that has ended is in the lead, the most promising gets every other turn.
+        promising = paused[0] if paused and (best is None or paused[0] is idle[0] is not best) else None
+        self._extended = bool(promising) and not self._extended
+        if not closing and not self._extended:
+            running = list(self._running.values())
+            if proposal := next_proposal(self._space, idle, running, self._seed):
+                return self._added(proposal), longest
+        if promising:
+            return promising, 2 * promising.attempts[-1].wall_seconds
+        return (repeated, longest) if (repeated := self._repeated(best, idle)) else None
+
+    def _repeated(self, best: Trial | None, idle: list[Trial]) -> Trial | None:
+        if best not in idle or len(best.attempts) >= _SEEDS or best.attempts[-1].status == "unfinished":
+            return None
+        best.attempts.append(Attempt((self._seed + len(best.attempts)) % 2**63))
+        return best
+
+    def _opening(self) -> Proposal | None:
+        tried = [(trial.name, trial.changes) for trial in self.trials]
+        return next((one for one in self._openings if (one.name, one.changes) not in tried), None)
+
+    def _added(self, proposal: Proposal) -> Trial:
+        number = self.trials[-1].number + 1 if self.trials else 1
+        self.trials.append(Trial(number, **vars(proposal), attempts=[Attempt(self._seed)]))
+        shutil.rmtree(self._folder(self.trials[-1]).path, ignore_errors=True)  # of a trial that was deleted
+        return self.trials[-1]
+
+    def _job(self, trial: Trial, longest: float) -> Job:
+        return Job(
+            self._space.candidate(trial.name, trial.changes),
+            self._goal,
+            trial.number,
+            trial.attempts[-1],
+            len(trial.attempts) > 1,
+            None if trial.yardstick else self._logbook,
+            self._folder(trial),
+            longest,
+            self._budget.ends,
+        )
+
+    def _settle(self, trial: Trial, answer: Attempt | CoveyError) -> Attempt:
+        if isinstance(answer, CoveyError):
+            answer = replace(trial.attempts[-1], status="failed", reason=str(answer))
+        trial.attempts[-1] = answer
+        self._logbook.save(trial)
+        if answer.status != "unfinished":
+            shutil.rmtree(self._folder(trial).path, ignore_errors=True)
+        return answer
+
+    def _folder(self, trial: Trial) -> RunFolder:
+        return RunFolder(self._work / f"{trial.number}-seed-{trial.attempts[-1].seed}")
