@@ -47,7 +47,7 @@ class Venue:
         folder.mkdir(exist_ok=True)
         self.folder, self.run, self.processes = folder, folder / "server", []
 
-    def serve(self, **settings):
+    def serve(self, source=None, **settings):
         defaults = {
             "listen": "127.0.0.1:0",
             "out": self.run,
@@ -55,7 +55,7 @@ class Venue:
             "model": "mlp",
             "grace_seconds": 1,
         }
-        self.server = background(covey.serve, **defaults | settings)
+        self.server = background(covey.serve, source, **defaults | settings)
         until(lambda: self.server.done() or Registry(self.run / "network").office())
         return self.server.result() if self.server.done() else self.server
 

@@ -22,13 +22,8 @@ GRID = [{"lr": lr} for lr in (0.1, 0.2, 0.05)]
 
 
 def main() -> None:
-    arguments, rows = trials.parser(__doc__, "drift").parse_args(), []
-    for name, method in METHODS.items():
-        folder = arguments.out / name
-        choice = trials.tune(folder, arguments.engine, BASE | method, GRID, "rounds", "rounds")
-        runs = trials.over_seeds(folder, arguments.engine, BASE | method | choice)
-        rounds = trials.figures([trials.cost(run, "rounds") for run in runs])
-        rows.append([name, trials.spelled(choice), rounds, trials.figures([*map(trials.megabytes, runs)])])
+    arguments = trials.parser(__doc__, "drift").parse_args()
+    rows = trials.tuned_rows(arguments, BASE, METHODS, dict.fromkeys(METHODS, GRID), "rounds", "rounds")
     trials.print_table(["Method", "Tuned", "Rounds", "MB"], rows)
 
 

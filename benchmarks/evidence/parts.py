@@ -1,5 +1,6 @@
 """What codecs, privacy and robust merges cost and give, for an MLP on Fashion-MNIST over three seeds."""
 
+import argparse
 import statistics
 
 import trials
@@ -29,62 +30,53 @@ MERGES = ("mean", "median", "trimmed-mean", "krum", "multi-krum", "norm-bound")
 FAULTS = ("flip-labels", "scaled:-10", "random:1")
 
 
+def over_seeds(arguments: argparse.Namespace, folder: str, base: dict, choices: list[dict]) -> list[list]:
+    """For each choice, the summaries of its runs."""
+    plans = {trials.spelled(choice) or "plain": choice for choice in choices}
+    common = BASE | base | {"eval_every": base["rounds"]}
+    runs = trials.compared(arguments, folder, plans, trials.SEEDS, common)
+    return [[run.summary for run in own] for own in runs.values()]
+
+
+def codecs(arguments: argparse.Namespace) -> None:
+    found = over_seeds(
+        arguments, "codecs", {"clients": 20, "partition": "dirichlet:1", "rounds": 100}, CODECS
+    )
+    dense, rows = found[0][0]["bytes_up"], []
+    for choice, own in zip(CODECS, found, strict=True):
+        down, up = own[0]["bytes_down"], own[0]["bytes_up"]
+        name = f"`{trials.spelled(choice)}`" if choice else "none"
+        rows.append([name, f"{down / 1e6:.1f}", f"{up / 1e6:.1f}", f"{dense / up:.1f}x", accuracy(own)])
+    trials.print_table(["Settings", "MB down", "MB up", "Less upload", "Accuracy, %"], rows)
+
+
+def privacy(arguments: argparse.Namespace) -> None:
+    base = {"clients": 1000, "per_round": 100, "rounds": 40, "local_steps": 6, "batch_size": 10}
+    budgets = [{"epsilon": epsilon, "privacy_clip": 0.5} for epsilon in (8, 1, 0.25)]
+    plain, *private = over_seeds(arguments, "privacy", base, [{}, *budgets])
+    rows = [
+        [f"{own[0]['epsilon']:.2f}", f"{own[0]['privacy']['noise']:.2f}", accuracy(own)] for own in private
+    ]
+    trials.print_table(["ε", "Noise", "Accuracy, %"], [["no privacy", "", accuracy(plain)], *rows])
+
+
+def robust(arguments: argparse.Namespace) -> None:
+    base, merges = {"clients": 10, "partition": "dirichlet:1", "rounds": 25}, [{"merge": m} for m in MERGES]
+    # A fault belongs to the fleet, which a comparison's plans share.
+    fleets = {"none": {}} | {f.partition(":")[0]: {"faulty": 0.2, "fault": f} for f in FAULTS}
+    columns = [
+        over_seeds(arguments, f"robust/{name}", base | fleet, merges) for name, fleet in fleets.items()
+    ]
+    rows = [[f"`{merge}`", *map(accuracy, cells)] for merge, *cells in zip(MERGES, *columns, strict=True)]
+    trials.print_table(["Merge", "No fault", *(f"`{fault}`" for fault in FAULTS)], rows)
+
+
 def main() -> None:
+    topics = {topic.__name__: topic for topic in (codecs, privacy, robust)}
     parser = trials.parser(__doc__, "parts")
-    parser.add_argument("topic", choices=["codecs", "privacy", "robust"])
+    parser.add_argument("topic", choices=topics)
     arguments = parser.parse_args()
-
-    def runs(base: dict, choice: dict) -> list:
-        folder = arguments.out / arguments.topic / (trials.spelled(choice).replace(":", "-") or "plain")
-        return trials.over_seeds(
-            folder, arguments.engine, BASE | base | choice | {"eval_every": base["rounds"]}
-        )
-
-    rows = []
-    if arguments.topic == "codecs":
-        header, base = (
-            ["Settings", "MB down", "MB up", "Less upload", "Accuracy, %"],
-            {"clients": 20, "partition": "dirichlet:1", "rounds": 100},
-        )
-        dense = runs(base, {})[0]["bytes_up"]
-        for choice in CODECS:
-            found = runs(base, choice)
-            down, up = found[0]["bytes_down"], found[0]["bytes_up"]
-            rows.append(
-                [
-                    f"`{trials.spelled(choice)}`" if choice else "none",
-                    f"{down / 1e6:.1f}",
-                    f"{up / 1e6:.1f}",
-                    f"{dense / up:.1f}x",
-                    accuracy(found),
-                ]
-            )
-    elif arguments.topic == "privacy":
-        header, base = (
-            ["ε", "Noise", "Accuracy, %"],
-            {
-                "clients": 1000,
-                "per_round": 100,
-                "rounds": 40,
-                "local_steps": 6,
-                "batch_size": 10,
-            },
-        )
-        rows.append(["no privacy", "", accuracy(runs(base, {}))])
-        for epsilon in (8, 1, 0.25):
-            found = runs(base, {"epsilon": epsilon, "privacy_clip": 0.5})
-            rows.append(
-                [f"{found[0]['epsilon']:.2f}", f"{found[0]['privacy']['noise']:.2f}", accuracy(found)]
-            )
-    else:
-        header, base = (
-            ["Merge", "No fault", *(f"`{fault}`" for fault in FAULTS)],
-            {"clients": 10, "partition": "dirichlet:1", "rounds": 25},
-        )
-        for merge in MERGES:
-            faults = [{}, *({"faulty": 0.2, "fault": fault} for fault in FAULTS)]
-            rows.append([f"`{merge}`", *(accuracy(runs(base, {"merge": merge} | fault)) for fault in faults)])
-    trials.print_table(header, rows)
+    topics[arguments.topic](arguments)
 
 
 def accuracy(summaries: list) -> str:

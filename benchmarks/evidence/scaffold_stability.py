@@ -21,11 +21,9 @@ VARIANTS = {"no safeguard": {}, "clip=2": {"clip": 2}}
 
 def main() -> None:
     arguments, rows = trials.parser(__doc__, "scaffold-stability").parse_args(), []
-    for name, variant in VARIANTS.items():
-        summary = trials.trial(arguments.out / name, arguments.engine, **BASE, **variant)
-        tasks = [
-            event for event in read_events(arguments.out / name / "events.jsonl") if event["event"] == "task"
-        ]
+    for name, (run,) in trials.compared(arguments, "", VARIANTS, [0], BASE).items():
+        tasks = [event for event in read_events(run.path / "events.jsonl") if event["event"] == "task"]
+        summary = run.summary
         runaways = [task["round"] for task in tasks if task["loss"] is None or task["loss"] > 10]
         ending = f"{summary['accuracy']:.1%}" if summary else f"diverged in round {tasks[-1]['round']}"
         rows.append([name, f"{len(runaways)} of {len(tasks)}", str(min(runaways, default="")), ending])

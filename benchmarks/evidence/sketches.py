@@ -43,27 +43,18 @@ def parameter_bytes(method: dict) -> int:
 
 def main() -> None:
     arguments, rows = trials.parser(__doc__, "sketches").parse_args(), []
-
-    def measure(name: str, kept: float, /, **method: object) -> None:
-        folder = arguments.out / f"{name} {kept}"
-        summary = trials.trial(folder, arguments.engine, **BASE, **method)
-        traffic = [f"{summary[way] / 1e6:.1f}" for way in ("bytes_down", "bytes_up")]
-        rows.append(
-            [name, str(kept), f"{summary['accuracy']:.2%}", *traffic, f"{parameter_bytes(method) / 1e3:.0f}"]
-        )
-
-    measure("Dense", 1)
+    methods = {("Dense", 1): {}}
     for kept in (0.5, 0.25, 0.1):
-        measure("Sketch", kept, algorithm="comfetch", kept=kept)
+        methods["Sketch", kept] = {"algorithm": "comfetch", "kept": kept}
         for criterion in ("magnitude", "random"):
-            measure(
-                criterion.capitalize(),
-                kept,
-                algorithm="static-prune",
-                criterion=criterion,
-                density=kept,
-                prune=HIDDEN,
-            )
+            pruning = {"criterion": criterion, "density": kept, "prune": HIDDEN}
+            methods[criterion.capitalize(), kept] = {"algorithm": "static-prune", **pruning}
+    plans = {f"{name} {kept}": method for (name, kept), method in methods.items()}
+    runs = trials.compared(arguments, "", plans, [0], BASE)
+    for ((name, kept), method), (run,) in zip(methods.items(), runs.values(), strict=True):
+        traffic = [f"{run.summary[way] / 1e6:.1f}" for way in ("bytes_down", "bytes_up")]
+        accuracy, held = f"{run.summary['accuracy']:.2%}", f"{parameter_bytes(method) / 1e3:.0f}"
+        rows.append([name, str(kept), accuracy, *traffic, held])
     trials.print_table(["Method", "Kept", "Accuracy", "MB down", "MB up", "Client's parameters, kB"], rows)
 
 

@@ -30,14 +30,11 @@ MIXING = [{"alpha": 0.15}, {"alpha": 0.5}]
 
 
 def main() -> None:
-    arguments, rows = trials.parser(__doc__, "stragglers").parse_args(), []
-    for name, method in METHODS.items():
-        folder, base = arguments.out / name, BASE | method
-        grid = [{"lr": lr} | step for step in STEPS.get(name, MIXING) for lr in RATES]
-        choice = trials.tune(folder, arguments.engine, base, grid, "simulated_seconds", "max_seconds")
-        runs = trials.over_seeds(folder, arguments.engine, base | choice)
-        seconds = trials.figures([trials.cost(run, "simulated_seconds") for run in runs])
-        rows.append([name, trials.spelled(choice), seconds, trials.figures([*map(trials.megabytes, runs)])])
+    arguments = trials.parser(__doc__, "stragglers").parse_args()
+    grids = {
+        name: [{"lr": lr} | step for step in STEPS.get(name, MIXING) for lr in RATES] for name in METHODS
+    }
+    rows = trials.tuned_rows(arguments, BASE, METHODS, grids, "simulated_seconds", "max_seconds")
     trials.print_table(["Algorithm", "Tuned", "Simulated seconds", "MB"], rows)
 
 

@@ -1,7 +1,6 @@
-"""Tunes methods alike, and runs each over fresh seeds. Finished runs are reused and broken ones resumed."""
+"""What the evidence commands share: tuning every method alike, and printing tables."""
 
 import argparse
-import json
 import math
 import statistics
 from collections.abc import Iterable, Mapping
@@ -24,46 +23,68 @@ def parser(description: str | None, name: str) -> argparse.ArgumentParser:
     return parser
 
 
-def trial(folder: Path, engine: str, **settings: Any) -> Summary | None:
-    """None if it diverged."""
-    summary, diverged = folder / "summary.json", folder / "diverged"
-    if not summary.exists() and not diverged.exists():
-        try:
-            if (folder / "config.toml").exists():
-                covey.resume(folder, engine=engine, progress=False)
-            else:
-                covey.run(out=folder, engine=engine, progress=False, **settings)
-        except covey.RunError as error:
-            if "diverged" not in str(error):
-                raise
-            diverged.touch()
-    return json.loads(summary.read_text()) if summary.exists() else None
+def compared(
+    arguments: argparse.Namespace,
+    folder: str,
+    plans: Mapping[str, Settings],
+    seeds: Iterable[int],
+    common: Settings,
+) -> dict[str, list[Any]]:
+    """Each plan's runs, whose `summary` is None if they diverged. The folder gets a table and a report."""
+    out, engine = arguments.out / folder, arguments.engine
+    runs = covey.compare(plans, seeds=seeds, out=out, engine=engine, progress=False, **common).runs
+    for run in (run for own in runs.values() for run in own if run.status == "failed"):
+        raise covey.RunError(f"{run.path}: {run.reason}")
+    return runs
 
 
 def cost(summary: Summary | None, figure: str) -> float:
-    """What it took to reach the target, or infinity."""
+    """What it took to stop at the target, or infinity. A time limit's last evaluation does not count."""
     return summary[figure] if summary and summary["stopped_by"] == "target_accuracy" else math.inf
 
 
 def tune(
-    folder: Path, engine: str, base: Settings, grid: Iterable[Settings], figure: str, limit: str
+    arguments: argparse.Namespace,
+    name: str,
+    base: Settings,
+    grid: Iterable[Settings],
+    figure: str,
+    limit: str,
 ) -> Settings:
     """The choice with the least `figure`. The setting `limit` stops each trial once it is behind the best."""
     best, least = {}, (math.inf, math.inf)
     for choice in grid:
-        settings = base | choice | {"seed": TUNING_SEED, limit: min(base[limit], least[0])}
-        summary = trial(folder / f"tuning {spelled(choice)}", engine, **settings)
-        rank = (cost(summary, figure), -summary["best_accuracy"] if summary else 0)
-        print(
-            f"{folder.name}, {spelled(choice)}: {figure} {rank[0]:.0f}, accuracy {-rank[1]:.3f}", flush=True
-        )
+        plan = {spelled(choice): choice | {limit: min(base[limit], least[0])}}
+        ((run,),) = compared(arguments, f"tuning {name}", plan, [TUNING_SEED], base).values()
+        rank = (cost(run.summary, figure), -run.summary["best_accuracy"] if run.summary else 0)
+        print(f"{name}, {spelled(choice)}: {figure} {rank[0]:.0f}, accuracy {-rank[1]:.3f}", flush=True)
         if rank < least:
             best, least = choice, rank
     return best
 
 
-def over_seeds(folder: Path, engine: str, settings: Settings) -> list[Summary | None]:
-    return [trial(folder / f"seed {seed}", engine, **settings, seed=seed) for seed in SEEDS]
+def tuned_rows(
+    arguments: argparse.Namespace,
+    base: Settings,
+    methods: Mapping[str, Settings],
+    grids: Mapping[str, list[Settings]],
+    figure: str,
+    limit: str,
+) -> list[list[str]]:
+    """Tunes each method on its grid, and gives its choice, `figure` and megabytes under fresh seeds."""
+    choices = {
+        name: tune(arguments, name, base | methods[name], grids[name], figure, limit) for name in methods
+    }
+    plans = {name: methods[name] | choices[name] for name in methods}
+    return [
+        [
+            name,
+            spelled(choices[name]),
+            figures([cost(run.summary, figure) for run in runs]),
+            figures([megabytes(run.summary) for run in runs]),
+        ]
+        for name, runs in compared(arguments, "tuned", plans, SEEDS, base).items()
+    ]
 
 
 def spelled(settings: Mapping[str, Any]) -> str:

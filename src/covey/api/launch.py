@@ -1,7 +1,6 @@
 """Puts a run together. Nothing is written until its settings, data and model have all been checked."""
 
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -30,18 +29,28 @@ from covey.simulation.workshop import Setup
 _LISTED_CLIENTS = 10_000
 
 
+class Overseer:
+    """Lets a study steer a run on this machine. This one leaves the run as it is."""
+
+    def prepare(self, request: Request) -> Experiment:
+        return prepare_experiment(request)
+
+    def observe(self, record: Record) -> None:
+        """Gets each record of a run that shows no progress, and may raise to abandon the run."""
+
+    def between_steps(self) -> None:
+        """May raise KeyboardInterrupt, which the run passes on after a checkpoint."""
+
+
 def launch(
     request: Request,
     folder: RunFolder | None,
     resuming: bool,
     progress: bool,
     ranks: MpiEngine | None = None,
-    *,
-    prepare: Callable[[Request], Experiment] = prepare_experiment,
-    observe: Callable[[Record], None] = lambda record: None,
+    overseer: Overseer | None = None,
 ) -> Result:
-    """In a run without progress, `observe` gets each record as it is logged, and may raise to end the run."""
-    began = time.perf_counter()
+    began, overseer = time.perf_counter(), overseer or Overseer()
     with ExitStack() as stack:
         reserve(stack, folder, resuming)
         check_watchers(request.settings)
@@ -51,7 +60,7 @@ def launch(
             engine = stack.enter_context(closing(ranks))
             experiment = prepare_on_ranks(request, ranks)
         else:
-            experiment = prepare(request)
+            experiment = overseer.prepare(request)
             engine = stack.enter_context(closing(open_engine(experiment)))
         settings, data, fleet = experiment.settings, experiment.data, experiment.fleet
         ground = lay_groundwork(portable(experiment), folder if resuming else None)
@@ -77,12 +86,12 @@ def launch(
         simulator = Simulator(
             server, engine, store, fleet, settings.server_gflops, data.name, ground.block_size
         )
-        show = display.show if display else observe
+        show = display.show if display else overseer.observe
         assessor = Assessor(
             settings, data, request.metrics, Baselines(ground) if settings.baselines else None
         )
         summary = Session(assessor, folder, simulator, engine, store, show, began, saved).run(
-            _census(data), notices
+            _census(data), notices, overseer.between_steps
         )
     return Result(folder.path, summary, model.load)
 

@@ -62,7 +62,9 @@ class Session:
         self._fresh = not saved
         self._durable_version = driver.server.version
 
-    def run(self, census: Record, notices: list[str]) -> dict[str, Any]:
+    def run(
+        self, census: Record, notices: list[str], between_steps: Callable[[], None] = lambda: None
+    ) -> dict[str, Any]:
         """Gives the summary. What is known of the clients, and the notices, open a new log."""
         try:
             with self._interrupts.caught():
@@ -70,14 +72,14 @@ class Session:
                 if self._fresh:
                     self._record([self._opening(census), *map(self._notice, notices)])
                 try:
-                    return self._finish(self._train())
+                    return self._finish(self._train(between_steps))
                 except KeyboardInterrupt as interrupt:
                     interrupt.add_note(f"Stopped. Continue with: covey resume {self._folder.path}")
                     raise
         finally:
             self._log.close()
 
-    def _train(self) -> str:
+    def _train(self, between_steps: Callable[[], None]) -> str:
         """Gives the name of the setting that stopped the run."""
         driver, settings, ledger = self._driver, self._settings, self._ledger
         try:
@@ -104,6 +106,7 @@ class Session:
                 ):
                     self._checkpoint()
                 self._interrupts.check()
+                between_steps()
                 upcoming = driver.wait(self._interrupts.allowed)
                 if settings.max_seconds and upcoming > settings.max_seconds:
                     return "max_seconds"

@@ -2,10 +2,10 @@
 
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from covey.api.experiment import Experiment
-from covey.api.launch import launch
+from covey.api.launch import Overseer, launch
 from covey.api.request import Request
 from covey.errors import InputError, RunError
 from covey.reports import format_bytes
@@ -38,6 +38,10 @@ class Job:
     deadline: float  # on the system's clock, which all processes share
 
     def __call__(self, device: str) -> Attempt:
+        if self.before.curve and (
+            status := verdict(self.goal, self.before.curve, self.rivals(), self.repeat)
+        ):
+            return replace(self.before, status=status)  # a better plan was found while it was paused
         if self.folder.checkpoint.exists():
             attempt = self._run(device, resuming=True)
             if attempt.status != "refused":  # as a resume is, after an upgrade that changed the plan
@@ -45,11 +49,19 @@ class Job:
         shutil.rmtree(self.folder.path, ignore_errors=True)
         return self._run(device, resuming=False)
 
+    def rivals(self) -> list[Curve]:
+        """The runs of the best other plan, which another process may find at any time."""
+        trials = self.logbook.read() if self.logbook else []
+        best = leader((trial for trial in trials if trial.number != self.number), self.goal)
+        return best.curves if best else []
+
     def _run(self, device: str, resuming: bool) -> Attempt:
         referee = _Referee(self, resuming)
         try:
             request = self.candidate.request(device=device, engine="inline", **_UNWANTED)
-            launch(request, self.folder, resuming, False, prepare=referee.prepare, observe=referee.observe)
+            launch(request, self.folder, resuming, progress=False, overseer=referee)
+        except _Pause:
+            return referee.result("unfinished")
         except _Verdict as ending:
             return referee.result(ending.status, ending.reason)
         except InputError as error:
@@ -64,7 +76,11 @@ class _Verdict(Exception):
         self.status, self.reason = status, reason
 
 
-class _Referee:
+class _Pause(KeyboardInterrupt):
+    """As Ctrl-C does, it makes the run checkpoint."""
+
+
+class _Referee(Overseer):
     def __init__(self, job: Job, resuming: bool) -> None:
         self._job, self._goal = job, job.goal
         self._course = Course()
@@ -83,8 +99,6 @@ class _Referee:
         return experiment
 
     def observe(self, record: Record) -> None:
-        # From the first record, so that a new process's imports do not count against its trial.
-        self._began = self._began or time.monotonic()
         self._course.add(record)
         if record["event"] == "task" and "memory" in record:
             self._require_room(record)
@@ -93,8 +107,12 @@ class _Referee:
                 raise _Verdict("diverged", f"Training diverged: {record['reason']}.")
         elif record["event"] == "evaluation":
             self._judge()
+
+    def between_steps(self) -> None:
+        # From the first step, so that a new process's imports do not count against its trial.
+        self._began = self._began or time.monotonic()
         if self._seconds >= self._job.longest or time.time() >= self._job.deadline:
-            raise _Verdict("unfinished")
+            raise _Pause
 
     def result(self, status: Status, reason: str = "") -> Attempt:
         return Attempt(self._job.before.seed, status, reason, self._curve(), self._memory, self._seconds)
@@ -112,9 +130,8 @@ class _Referee:
     def _judge(self) -> None:
         if self._course.marks[-1].loss is None:
             raise _Verdict("diverged", "Training diverged. The model's loss is not finite.")
-        if (logbook := self._job.logbook) and self._seconds - self._read >= _SECONDS_BETWEEN_READINGS:
-            best = leader((trial for trial in logbook.read() if trial.number != self._job.number), self._goal)
-            self._rivals, self._read = best.curves if best else [], self._seconds
+        if self._seconds - self._read >= _SECONDS_BETWEEN_READINGS:
+            self._rivals, self._read = self._job.rivals(), self._seconds
         if (curve := self._curve()) and (
             status := verdict(self._goal, curve, self._rivals, self._job.repeat)
         ):

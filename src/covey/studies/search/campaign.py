@@ -19,7 +19,8 @@ from covey.studies.search.trials import UNUSABLE, Attempt, Logbook, Trial, leade
 _SEEDS = 3  # for a plan that leads, since the best of many single runs is often only the luckiest
 _SLICES = 10  # of the budget. An attempt gets one, and more only if it has earned them.
 _LONGER_THAN_THE_LEADER = 3
-_SECONDS_TO_ANSWER = 2.0
+_WORTH_RESUMING = 1.25  # times what the attempt has had
+_SECONDS_TO_ANSWER = 3.0
 _MOST_UNUSABLE_IN_A_ROW = 8
 
 
@@ -72,7 +73,7 @@ class Campaign:
         longest = max(self._slice, _LONGER_THAN_THE_LEADER * typical)
         for trial in paused:
             allowed = self._slice if trial.yardstick else longest
-            if trial.attempts[-1].wall_seconds < allowed:
+            if _WORTH_RESUMING * trial.attempts[-1].wall_seconds < allowed:
                 return trial, allowed
         room = self._budget.trials is None or len(self.trials) < self._budget.trials
         if room and (opening := self._opening()):
