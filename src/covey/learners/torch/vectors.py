@@ -1,32 +1,37 @@
 """Explicit float32 vectors for numba, which would not vectorise loops over gathered rows by itself.
 
 A vector's width is a compile-time multiple of 8, so it is passed as the length of a tuple, `lanes`. It is
-held as separate registers of 8, because LLVM takes a vector of 24 apart into scalars in a loop.
+held as separate registers, because LLVM takes a vector of 24 apart into scalars in a loop.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
-from numba.core import cgutils
+from numba import types
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
-_REGISTER = ir.VectorType(ir.FloatType(), 8)
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+WIDEST_REGISTER = 16 if "+avx512f" in _FEATURES else 8
+
 _INDEX = ir.IntType(32)
 _FUSED = ("contract",)
 
 
 class Vector(types.Type):
-    def __init__(self, width: int) -> None:
-        self.registers = width // 8
-        super().__init__(f"Vector{width}")
+    def __init__(self, width: int, widest: int = WIDEST_REGISTER) -> None:
+        # A single wide register would leave too few independent sums to hide the latency of each.
+        self.lanes = 8 if width % (2 * widest) else widest
+        self.register, self.registers = ir.VectorType(ir.FloatType(), self.lanes), width // self.lanes
+        super().__init__(f"Vector{self.registers}x{self.lanes}")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
-        super().__init__(manager, kind, ir.ArrayType(_REGISTER, kind.registers))
+        super().__init__(manager, kind, ir.ArrayType(kind.register, kind.registers))
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
@@ -35,7 +40,26 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> 
 
 def _pointers(builder: Any, first: Any, stride: Any, vector: Vector) -> list[Any]:
     places = (builder.gep(first, [builder.mul(stride, stride.type(n))]) for n in range(vector.registers))
-    return [builder.bitcast(place, _REGISTER.as_pointer()) for place in places]
+    return [builder.bitcast(place, vector.register.as_pointer()) for place in places]
+
+
+def _loader(array: Any, vector: Vector, strided: bool) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        stride = args[2] if strided else args[1].type(vector.lanes)
+        pointers = _pointers(builder, _address(context, builder, array, *args[:2]), stride, vector)
+        return cgutils.pack_array(builder, [builder.load(pointer, align=4) for pointer in pointers])
+
+    return generate
+
+
+def _storer(array: Any, vector: Vector, strided: bool) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        stride = args[2] if strided else args[1].type(vector.lanes)
+        first = _address(context, builder, array, *args[:2])
+        for number, pointer in enumerate(_pointers(builder, first, stride, vector)):
+            builder.store(builder.extract_value(args[-1], number), pointer, align=4)
+
+    return generate
 
 
 def _pairs(builder: Any, first: Any, second: Any) -> Iterable[tuple[Any, Any]]:
@@ -65,33 +89,24 @@ def item(_: Any, array: Any, offset: Any) -> Any:
 @intrinsic
 def load_rows(_: Any, array: Any, offset: Any, stride: Any, lanes: Any) -> Any:
     """Eight values from each of several rows."""
-    vector = Vector(lanes.count)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = _pointers(builder, _address(context, builder, array, *args[:2]), args[2], vector)
-        return cgutils.pack_array(builder, [builder.load(pointer, align=4) for pointer in pointers])
-
-    return vector(array, types.intp, types.intp, lanes), generate
+    vector = Vector(lanes.count, widest=8)
+    return vector(array, types.intp, types.intp, lanes), _loader(array, vector, strided=True)
 
 
 @intrinsic
 def store_rows(_: Any, array: Any, offset: Any, stride: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        first = _address(context, builder, array, *args[:2])
-        for number, pointer in enumerate(_pointers(builder, first, args[2], vector)):
-            builder.store(builder.extract_value(args[3], number), pointer, align=4)
-
-    return types.void(array, types.intp, types.intp, vector), generate
+    return types.void(array, types.intp, types.intp, vector), _storer(array, vector, strided=True)
 
 
-@njit(inline="always")
-def load(array: Any, offset: int, lanes: tuple[int, ...]) -> Any:
-    return load_rows(array, offset, 8, lanes)
+@intrinsic
+def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
+    vector = Vector(lanes.count)
+    return vector(array, types.intp, lanes), _loader(array, vector, strided=False)
 
 
-@njit(inline="always")
-def store(array: Any, offset: int, vector: Any) -> None:
-    store_rows(array, offset, 8, vector)
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    return types.void(array, types.intp, vector), _storer(array, vector, strided=False)
 
 
 @intrinsic
@@ -113,8 +128,8 @@ def scaled_sum(_: Any, scale: Any, vector: Any, addend: Any) -> Any:
     """scale * vector + addend"""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        one = builder.insert_element(ir.Constant(_REGISTER, None), args[0], _INDEX(0))
-        spread = builder.shuffle_vector(one, one, ir.Constant(ir.VectorType(_INDEX, 8), None))
+        one = builder.insert_element(ir.Constant(vector.register, None), args[0], _INDEX(0))
+        spread = builder.shuffle_vector(one, one, ir.Constant(ir.VectorType(_INDEX, vector.lanes), None))
         sums = [_multiply_add(builder, spread, *pair) for pair in _pairs(builder, args[1], args[2])]
         return cgutils.pack_array(builder, sums)
 
@@ -128,8 +143,9 @@ def dot(_: Any, first: Any, second: Any) -> Any:
         total = builder.fmul(*leading)
         for pair in others:
             total = _multiply_add(builder, *pair, total)
-        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _REGISTER])
-        reduce = cgutils.get_or_insert_function(builder.module, kind, "llvm.vector.reduce.fadd.v8f32")
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), first.register])
+        name = f"llvm.vector.reduce.fadd.v{first.lanes}f32"
+        reduce = cgutils.get_or_insert_function(builder.module, kind, name)
         return builder.call(reduce, [ir.FloatType()(-0.0), total], fastmath=["reassoc"])
 
     return types.float32(first, second), generate

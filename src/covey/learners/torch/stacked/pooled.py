@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from covey.learners.torch.stacked import kernels
+from covey.learners.torch.vectors import WIDEST_REGISTER
 
 
 class PooledConvolution(torch.autograd.Function):
@@ -23,7 +24,7 @@ class PooledConvolution(torch.autograd.Function):
         flat = torch.zeros(clients, examples * image[0] * image[1] * channels + kernels.SLACK)
         _interior(flat, image, padding).copy_(x.unflatten(0, (clients, examples)))
         taps = weight.detach().permute(0, 1, 3, 4, 2).contiguous().flatten(3)
-        lanes = 8 if outputs <= 8 else 16
+        lanes = 8 if outputs <= 8 else 16 if outputs % (2 * WIDEST_REGISTER) else 2 * WIDEST_REGISTER
         y, winners = (torch.empty(len(x), *pooled, -(-outputs // lanes) * lanes) for _ in range(2))
         values, corners = (t.numpy().reshape(clients, examples, *y.shape[1:]) for t in (y, winners))
         biases = bias.detach().contiguous().numpy()
