@@ -111,12 +111,20 @@ def test_token_ids_regression_and_a_single_logit(run):
     assert fitted.summary["loss"] < 0.05
 
 
+class _Wordy(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+
+    def forward(self, x):
+        return "a cat"
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
         (lambda: nn.Linear(5, 3), r"does not fit the data: a batch of shape \(4, 6\)"),
         (lambda: nn.Linear(6, 2), "the data has 3 classes"),
-        (lambda: nn.LSTM(6, 3), "returns tuple"),
+        (_Wordy, "returns str"),
         (lambda: nn.Linear(6, 3).requires_grad_(False), "nothing to train"),
         (lambda: 1 / 0, "ZeroDivisionError"),
         (lambda: "model", "returned str"),

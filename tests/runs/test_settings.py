@@ -98,7 +98,7 @@ def test_a_recipe_of_the_users_own_has_settings(run):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_is_valid(preset):
     values = read_settings(preset)
-    assert gather(values, {}).settings.rounds == values["rounds"]
+    assert gather(values, {}).settings.lr == values["lr"]
 
 
 @pytest.mark.parametrize("algorithm", ["fedadam", "fedasync", "scaffold"])

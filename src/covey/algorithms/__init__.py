@@ -11,6 +11,7 @@ from covey.algorithms.drift import feddyn, fednova, fedpvr, scaffold
 from covey.algorithms.pruning import prunefl, static_prune
 from covey.algorithms.sketching import comfetch
 from covey.algorithms.submodels import asyncdrop, fedrolex, hetero_asyncdrop, heterofl
+from covey.algorithms.weak_devices import edge
 from covey.core.plan import Plan
 
 Recipe = Callable[..., Plan]
@@ -35,12 +36,14 @@ _RECIPES: tuple[Recipe, ...] = (
     prunefl,
     static_prune,
     comfetch,
+    edge,
 )
 ALGORITHMS: Mapping[str, Recipe] = {recipe.__name__.replace("_", "-"): recipe for recipe in _RECIPES}
 
 __all__ = [
     "asyncdrop",
     "comfetch",
+    "edge",
     "fedadagrad",
     "fedadam",
     "fedasync",

@@ -140,7 +140,7 @@ class Channels(View):
             return f"A width of {self.width.narrowest:g} drops no channel of layers this narrow. Lower it."
         if makers := [group.name for group in schema.channels.groups]:
             return f"None of the chosen layers can be cut. Set `cut` to some of: {_listed(makers)}."
-        return "No layer of this model can be cut, so it has no sub-models. Use fedasync or fedavg."
+        return "No layer of this model can be cut, so it has no sub-models. Add --set view=full."
 
 
 def _dropped(group: ChannelGroup, width: float) -> int:
