@@ -2,19 +2,18 @@
 
 import argparse
 import json
-import os
 import random
 import shutil
 import socket
-import subprocess
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import trials
+from links import limited_links, run_across
 from rigs import Rig, until, write_shards
 from safetensors.numpy import load_file
 
@@ -119,40 +118,11 @@ def kills(root: Path, data: Path, names: list[str]) -> None:
 
 
 def limited(root: Path, data: Path, names: list[str]) -> None:
-    """Needs root, for network namespaces."""
-    spaces = [f"covey{os.getpid()}s{number}" for number in range(len(names) + 1)]
+    with limited_links([(rate, rate) for rate in LINKS]) as spaces:
 
-    def inside(space: str, command: str) -> None:
-        subprocess.run(["ip", "netns", "exec", space, *command.split()], check=True)
+        def real(name: str, settings: dict) -> Rig:
+            return run_across(spaces, root / name, data, names, **settings)
 
-    def real(name: str, settings: dict) -> Rig:
-        with Rig(root / name) as rig:
-            enter = [("ip", "netns", "exec", space) for space in spaces]
-            server = rig.serve(
-                enter[0],
-                listen="0.0.0.0:7461",
-                address="10.78.0.1:7461",
-                data=data,
-                clients=len(names),
-                **settings,
-            )
-            sites = [
-                rig.join(n, data, "--address", f"10.78.{i}.1:7461", prefix=enter[i + 1])
-                for i, n in enumerate(names)
-            ]
-            rig.finish(server, *sites)
-        return rig
-
-    with ExitStack() as stack:
-        for space in spaces:
-            subprocess.run(["ip", "netns", "add", space], check=True)
-            stack.callback(subprocess.run, ["ip", "netns", "del", space])
-        for number, (space, rate) in enumerate(zip(spaces[1:], LINKS, strict=True)):
-            inside(spaces[0], f"ip link add to{number} type veth peer name up0 netns {space}")
-            for host, (place, device) in enumerate(((spaces[0], f"to{number}"), (space, "up0")), 1):
-                inside(place, f"ip address add 10.78.{number}.{host}/24 dev {device}")
-                inside(place, f"ip link set {device} up")
-                inside(place, f"tc qdisc add dev {device} root tbf rate {rate} burst 8k latency 400ms")
         covey.report(real("fitted", BASE | {"rounds": 6}).run, fleet_out=root / "fleet.csv")
         rows = []
         for plan in (

@@ -23,9 +23,11 @@ def until(condition: Callable[[], object]) -> None:
         time.sleep(0.01)
 
 
-def write_shards(folder: Path, sites: int) -> list[str]:
-    """The bundled sample at Dirichlet 0.5, as one folder for each site."""
-    data = federate(load("sample"), clients=sites, partition="dirichlet:0.5", seed=0)
+def write_shards(
+    folder: Path, sites: int, source: str = "sample", partition: str = "dirichlet:0.5"
+) -> list[str]:
+    """As one folder for each site."""
+    data = federate(load(source), clients=sites, partition=partition, seed=0)
     for name, examples in {f"{data.name(n)}/train": data.train(n) for n in range(sites)}.items() | {
         ("test", data.test)
     }:
