@@ -14,7 +14,6 @@ from small import BLOBS, blobs, command, tiny
 from typer.testing import CliRunner
 
 import covey
-from covey.algorithms import ALGORITHMS
 from covey.api.experiment import prepare_experiment
 from covey.cli.main import app
 from covey.runs.log import read_events
@@ -29,6 +28,7 @@ from covey.studies.search.trials import Attempt, Trial, ranked
 from covey.studies.search.validation import validating
 
 COMMON = BLOBS | {"model": tiny, "clients": 4, "fleet": "edge", "stacking": False}
+LINE = {"data": (blobs()[0], blobs()[0][:, :1] * 2), "test": None, "model": lambda: torch.nn.Linear(6, 1)}
 SOONEST = Goal("time", 0.8, 1, None, None, None)
 
 
@@ -111,13 +111,17 @@ def test_with_local_layers_each_client_validates_on_training_data_and_not_on_its
         assert set() < set(searching.held_out(client).rows) < set(whole.train(client).rows)
 
 
+def test_edge_is_tried_in_regression_on_a_model_that_cannot_be_cut(tune):
+    rows = {row["name"]: row for row in tune(**LINE, rounds=2, trials=2).table}
+    assert rows["edge"]["reason"] == ""
+    assert rows["edge"]["loss"] > 0
+
+
 def test_a_byte_budget_holds_in_regression_and_in_the_plans_own_run(tune, run):
-    x = BLOBS["data"][0]
-    objects = {"data": (x, x[:, :1] * 2), "test": None, "model": lambda: torch.nn.Linear(6, 1)}
-    result = tune(**objects, max_megabytes=0.01, trials=2)
+    result = tune(**LINE, algorithm="fedavg", max_megabytes=0.01, trials=2)
     assert (result.met, result.table[0]["status"]) == (True, "ended")
     assert result.table[0]["loss"] < result.table[1]["loss"]
-    summary = run(result.plan, **objects).summary
+    summary = run(result.plan, **LINE).summary
     assert summary["stopped_by"] == "max_megabytes"
     assert 10_000 <= summary["bytes_up"] + summary["bytes_down"] < 13_000
 
@@ -145,7 +149,7 @@ def test_the_first_plans_are_the_given_one_fedavg_and_edge(tmp_path):
     )
     space = space_of(tmp_path / "mine.toml")
     named = {one.name: space.candidate(one.name, one.changes) for one in space.openings() if one.name}
-    assert list(named) == ["as given", "fedavg", *(["edge"] if "edge" in ALGORITHMS else [])]
+    assert list(named) == ["as given", "fedavg", "edge"]
     given, plain = (named[name].request().settings for name in ("as given", "fedavg"))
     assert (given.algorithm, given.options, given.uplink, given.rounds) == (
         "fedprox",
@@ -252,7 +256,9 @@ def test_without_optuna_the_error_names_the_extra(tune, monkeypatch):
 def test_a_real_server_takes_the_plan_as_it_is(tune, venue):
     venue.save_shards()
     own = {"data": venue.folder / "data", "test": None, "model": None, "clients": None}
-    result = tune(**own, rounds=2, trials=2, normalize=True, faulty=0.4, fault="flip-labels")
+    # Only compressed plans get far on so few bytes, so the winner has settings for the server to take.
+    own |= {"algorithm": "fedbuff", "rounds": 2, "max_megabytes": 0.5}
+    result = tune(**own, trials=2, normalize=True, faulty=0.4, fault="flip-labels")
     assert "# faulty = 0.4" in result.plan.read_text()
     server = venue.serve(result.plan)
     for site in [venue.join(name) for name in SHARDS]:

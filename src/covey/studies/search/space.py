@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from covey.algorithms import ALGORITHMS
 from covey.api.experiment import planned
 from covey.core.plan import Plan
 from covey.core.slots.view import Projection
@@ -63,11 +62,9 @@ class Space:
             yield Proposal(AS_GIVEN, changes, None)
         if start is None or outline(start) != outline(self._plan(self.candidate("", plain.changes))):
             yield replace(plain, name="" if self._fixed else "fedavg")
-        if not self._fixed and "edge" in ALGORITHMS and self._terrain.start.settings["algorithm"] != "edge":
+        if not self._fixed and self._terrain.start.settings["algorithm"] != "edge":
             with contextlib.suppress(InputError):
-                yield Proposal(
-                    "edge", self._checked(self._changes(self._plain) | {"algorithm": "edge"}), None
-                )
+                yield self._edge()
         lean = {name: dimension.lean for name, dimension in self.dimensions.items()}
         yield self.proposal(lean)
         if rates := self.dimensions.get("lr"):  # a default rate is cautious, so twice and four times it too
@@ -86,6 +83,12 @@ class Space:
                     self._checked(self._changes(kept | {name: option}))
                     kept = kept | {name: option}
         return Proposal("", self._checked(self._changes(kept)), kept)
+
+    def _edge(self) -> Proposal:
+        changes = self._changes(self._plain) | {"algorithm": "edge"}
+        if not self._terrain.narrowest and self._plan(self.candidate("", changes)).view.cuts_channels:
+            changes["view"] = "full"  # its other parts need no slices
+        return Proposal("edge", self._checked(changes), None)
 
     def _changes(self, choices: Choices) -> Values:
         changes: Values = {name: value for option in choices.values() for name, value in option.items()}
