@@ -7,7 +7,7 @@ from typing import Any
 
 from covey.api.launch import launch
 from covey.api.ranks import on_its_ranks
-from covey.api.request import gather
+from covey.api.request import for_simulation, gather, opened
 from covey.api.result import Result
 from covey.errors import InputError, require
 from covey.runs.configuration import Values, read_settings, respelled
@@ -47,24 +47,6 @@ def _run(source: PathLike | None, given: Values, progress: bool, ranks: MpiEngin
     return launch(
         gather(for_simulation(base, given), given), folder, resuming=False, progress=progress, ranks=ranks
     )
-
-
-def for_simulation(base: Values, given: Values) -> Values:
-    """A file's settings without those of a real server, whose run can be simulated too."""
-    if networked := sorted(given.keys() & set(NETWORK)):
-        raise InputError(f"{', '.join(networked)} belongs to a real server. Use `covey serve`, or drop it.")
-    if "listen" in base:
-        require(base.get("data") != "none" or "data" in given, "That server had no data. Give --data.")
-    dropped = (*NETWORK, "partition") if "listen" in base else NETWORK
-    return {name: value for name, value in base.items() if name not in dropped}
-
-
-def opened(source: PathLike | None, given: Values) -> tuple[Values, Values, RunFolder | None]:
-    """The file's settings, the given ones, and the folder that either names."""
-    base = {} if source is None else read_settings(source)
-    from_file = base.pop("out", None)
-    out = given.pop("out", None) or from_file
-    return base, given, RunFolder(Path(str(out)).expanduser().absolute()) if out else None
 
 
 def resume(folder: PathLike, /, *, progress: bool = True, **settings: Any) -> Result:

@@ -143,7 +143,7 @@ def _data(request: Request, fleet: Fleet, dataset: Dataset | None) -> FederatedD
     if dataset is None and request.data is None:
         dataset = load(settings.data, **vars(settings.reading))
     elif dataset is None:
-        dataset = objects_of(request)
+        dataset = from_objects(request.data, request.test, clients=settings.clients, **vars(settings.reading))
     return federate(
         dataset,
         clients=settings.clients,
@@ -152,11 +152,6 @@ def _data(request: Request, fleet: Fleet, dataset: Dataset | None) -> FederatedD
         holdout=settings.holdout,
         speeds=lambda count: fleet.for_clients("client_{}".format, count).speeds(count),
     )
-
-
-def objects_of(request: Request) -> Dataset:
-    settings = request.settings
-    return from_objects(request.data, request.test, clients=settings.clients, **vars(settings.reading))
 
 
 def _defaults(settings: Settings, data: FederatedData) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from covey.algorithms import Recipe
-from covey.api import PathLike, opened
+from covey.api import PathLike
 from covey.api.interrupts import Interrupts
 from covey.api.joining import Premises, SiteResult
-from covey.api.request import gather
+from covey.api.request import gather, opened
 from covey.api.result import Result
 from covey.api.server_data import NO_DATA
 from covey.api.serving import DEFAULT_LISTEN, launch_server

@@ -1,23 +1,20 @@
 """What a simulation and a real server both do before their first round."""
 
-import re
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from covey.api.experiment import Experiment
+from covey.api.occupancy import write_config
 from covey.core.aids import Aids
 from covey.core.batches import prepare
 from covey.core.examples import Array
 from covey.core.schema import Role, Schema, Tensors
 from covey.core.server import Server
 from covey.errors import require
-from covey.runs.configuration import to_toml
 from covey.runs.files import write_atomically
 from covey.runs.folder import RunFolder, secret_of
 from covey.runs.identity import Identity, described, original_weights, outline
-from covey.runs.settings import Settings
 from covey.runs.starting import started_from
 from covey.runs.trees import load_tree, save_tree
 from covey.simulation.costs import typical_costs
@@ -134,31 +131,3 @@ def _with_path(experiment: Experiment, model: "TorchModel", schema: Schema, weig
 
 def _block_size(experiment: Experiment, schema: Schema, stack: int) -> int:
     return experiment.settings.block_size or block_size(experiment.plan, schema, experiment.data.sizes, stack)
-
-
-def reserve(stack: ExitStack, folder: RunFolder | None, resuming: bool) -> None:
-    """Fails early if the folder is taken."""
-    if folder and resuming:
-        stack.enter_context(folder.locked())
-    elif folder:
-        folder.require_unused()
-
-
-def occupy(stack: ExitStack, folder: RunFolder | None, resuming: bool, algorithm: str) -> RunFolder:
-    folder = folder or RunFolder.unnamed(algorithm if re.fullmatch(r"[\w+-]+", algorithm) else "run")
-    if not resuming:
-        folder.create()
-        stack.enter_context(folder.locked())
-        folder.require_unused()
-    return folder
-
-
-def write_config(folder: RunFolder, settings: Settings) -> None:
-    write_atomically(folder.config, to_toml(settings).encode())
-
-
-def last_checkpoint(folder: RunFolder | None, settings: Settings) -> dict[str, Any]:
-    saved: dict[str, Any] = load_tree(folder.checkpoint) if folder and folder.checkpoint.exists() else {}
-    done = saved["driver"]["server"]["rounds"] if saved else 0
-    require(done <= (settings.rounds or done), f"The run has already done {done} rounds. Raise --rounds.")
-    return saved

@@ -2,25 +2,16 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 
 class Interrupts:
     def __init__(self) -> None:
         self._open = self._pending = False
 
-    @contextmanager
-    def caught(self) -> Iterator[None]:
-        """Also turns a polite kill, as from a batch system, into an interrupt."""
-        main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-        before = {number: signal.signal(number, self._handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def caught(self) -> AbstractContextManager[None]:
+        return handled_by(self._handle)
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
@@ -50,3 +41,16 @@ class Interrupts:
         if self._open:
             self._open = False
             raise KeyboardInterrupt
+
+
+@contextmanager
+def handled_by(handler: Callable[[int, object], None] | signal.Handlers) -> Iterator[None]:
+    """For Ctrl-C and for a polite kill, as from a batch system. Only the main thread can set a handler."""
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)

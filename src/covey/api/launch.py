@@ -7,7 +7,8 @@ from pathlib import Path
 from covey.api.assessment import Assessor
 from covey.api.baselines import Baselines
 from covey.api.experiment import Experiment, prepare_experiment
-from covey.api.groundwork import last_checkpoint, lay_groundwork, occupy, reserve
+from covey.api.groundwork import lay_groundwork
+from covey.api.occupancy import last_checkpoint, occupy, reserve
 from covey.api.placement import check_placement, open_engine, portable
 from covey.api.progress import Display
 from covey.api.rank_setup import prepare_on_ranks

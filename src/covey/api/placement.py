@@ -26,13 +26,16 @@ def check_placement(settings: Settings) -> None:
         )
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def open_engine(experiment: Experiment) -> Engine:
     """Any but MPI's, which exists before the run is read."""
     settings, devices = experiment.settings, list(experiment.settings.device)
     if settings.engine == "inline":
         return InlineEngine(devices[0])
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    at_once = experiment.plan.schedule.openings(0, 0)
+    cores, at_once = usable_cores(), experiment.plan.schedule.openings(0, 0)
     if settings.engine == "ray":
         share = 0.0 if devices == ["cpu"] else settings.gpu_share or 1.0
         return RayEngine(

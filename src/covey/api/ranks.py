@@ -2,11 +2,11 @@
 
 import signal
 import sys
-import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
+from covey.api.interrupts import handled_by
 from covey.api.result import Result
 from covey.errors import CoveyError, InputError, RunError, describe
 from covey.runs.configuration import Values
@@ -61,14 +61,6 @@ def _follow(post: Post) -> Result:
     return ending
 
 
-@contextmanager
-def _undisturbed() -> Iterator[None]:
+def _undisturbed() -> AbstractContextManager[None]:
     """A launcher passes a signal to every rank. Rank 0 then checkpoints, and ends the others itself."""
-    main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-    before = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    return handled_by(signal.SIG_IGN)

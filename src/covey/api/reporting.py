@@ -1,9 +1,9 @@
 """Draws a run's report again, finished or not, and fits a fleet to a real one."""
 
 import json
-import os
 from pathlib import Path
 
+from covey.api import PathLike
 from covey.errors import InputError, require
 from covey.reports import render_report
 from covey.runs.configuration import read_settings
@@ -13,7 +13,7 @@ from covey.runs.log import read_events
 from covey.simulation.fitting import fitted_fleet
 
 
-def report(run: str | os.PathLike[str], *, fleet_out: str | os.PathLike[str] | None = None) -> Path:
+def report(run: PathLike, *, fleet_out: PathLike | None = None) -> Path:
     """Gives the page's path. `fleet_out` is a new CSV file for `--fleet`, with a real run's devices."""
     folder = RunFolder.existing(Path(run))
     require(folder.events.exists(), f"{folder.path} has not begun to train, so there is nothing to draw.")

@@ -11,10 +11,11 @@ from covey.core.local import OwnLoss
 from covey.core.plan import Plan
 from covey.errors import InputError, require
 from covey.loading import own_loss
-from covey.runs.configuration import Values, anchored, overridden, respelled, validated
+from covey.runs.configuration import Values, anchored, overridden, read_settings, respelled, validated
+from covey.runs.folder import RunFolder
 from covey.runs.planning import plan_settings
 from covey.runs.recipes import named_recipe
-from covey.runs.settings import NAMES, PYTHON_OBJECT, Settings, group_of
+from covey.runs.settings import NAMES, NETWORK, PYTHON_OBJECT, Settings, group_of
 
 _ADDED_TO_PLANS = [
     "normalize",
@@ -77,3 +78,21 @@ def gather(base: Values, given: Values) -> Request:
     return Request(
         settings, algorithm, objects.get("model"), objects.get("data"), test, callback, loss, metrics
     )
+
+
+def for_simulation(base: Values, given: Values) -> Values:
+    """A file's settings without those of a real server, whose run can be simulated too."""
+    if networked := sorted(given.keys() & set(NETWORK)):
+        raise InputError(f"{', '.join(networked)} belongs to a real server. Use `covey serve`, or drop it.")
+    if "listen" in base:
+        require(base.get("data") != "none" or "data" in given, "That server had no data. Give --data.")
+    dropped = (*NETWORK, "partition") if "listen" in base else NETWORK
+    return {name: value for name, value in base.items() if name not in dropped}
+
+
+def opened(source: str | os.PathLike[str] | None, given: Values) -> tuple[Values, Values, RunFolder | None]:
+    """The file's settings, the given ones, and the folder that either names."""
+    base = {} if source is None else read_settings(source)
+    from_file = base.pop("out", None)
+    out = given.pop("out", None) or from_file
+    return base, given, RunFolder(Path(str(out)).expanduser().absolute()) if out else None

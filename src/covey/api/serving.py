@@ -10,8 +10,9 @@ import numpy as np
 
 from covey.api.assessment import Assessor
 from covey.api.experiment import experiment_on, fleet_of, planned, require_model_name
-from covey.api.groundwork import Groundwork, last_checkpoint, lay_groundwork, occupy, reserve, write_config
+from covey.api.groundwork import Groundwork, lay_groundwork
 from covey.api.interrupts import Interrupts
+from covey.api.occupancy import last_checkpoint, occupy, reserve, write_config
 from covey.api.progress import Display
 from covey.api.request import Request
 from covey.api.result import Result

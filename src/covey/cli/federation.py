@@ -6,7 +6,8 @@ import typer
 
 import covey
 from covey.cli import flags
-from covey.cli.output import conclude, reported
+from covey.cli.conclusion import conclude
+from covey.cli.output import reported
 from covey.errors import require
 
 

@@ -8,8 +8,9 @@ import typer
 
 import covey
 from covey.cli import federation, flags, studies
+from covey.cli.conclusion import conclude
 from covey.cli.dashboard import dashboard as show_dashboard
-from covey.cli.output import conclude, reported
+from covey.cli.output import reported
 from covey.cli.predicting import predict
 
 app = typer.Typer(
@@ -64,11 +65,14 @@ def resume(
     conclude(covey.resume(folder, **settings))
 
 
-app.command()(studies.compare)
-app.command()(studies.tune)
-
-
-for command in (federation.serve, federation.invite, federation.join, show_dashboard):
+for command in (
+    studies.compare,
+    studies.tune,
+    federation.serve,
+    federation.invite,
+    federation.join,
+    show_dashboard,
+):
     app.command()(command)
 
 

@@ -1,70 +1,19 @@
-"""What the commands print at their end."""
+"""Turns a command's error or Ctrl-C into one line and an exit status."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import typer
 
-import covey
 from covey.errors import CoveyError, InputError
 from covey.text import for_terminal
 
 
-def _silent() -> bool:
+def silent() -> bool:
     """All ranks of an MPI job end alike, and rank 0 speaks for them."""
     mpi = sys.modules.get("mpi4py.MPI")
     return bool(mpi and mpi.COMM_WORLD.rank)
-
-
-def conclude(result: "covey.Result") -> None:
-    from covey.reports import format_bytes, format_seconds
-
-    if _silent():
-        return
-    summary = result.summary
-    if result.accuracy is not None:
-        score = f"accuracy {result.accuracy:.2%} (best {summary['best_accuracy']:.2%})"
-    elif (result.path / "network").is_dir() and summary["loss"] is None:
-        score = "nothing to evaluate on"
-    else:
-        score = "a loss that is not finite" if summary["loss"] is None else f"loss {summary['loss']:.4g}"
-    print(f"Done after {summary['rounds']:,} rounds with {score}.")
-    simulated, wall = (format_seconds(summary[f"{clock}_seconds"]) for clock in ("simulated", "wall"))
-    real = (result.path / "network").is_dir()
-    print(f"  time    {simulated}" if real else f"  time    {simulated} simulated, {wall} wall")
-    print(f"  sent    {format_bytes(summary['bytes_down'])} down, {format_bytes(summary['bytes_up'])} up")
-    for line in _quality(summary):
-        print(for_terminal(line))
-    if "epsilon" in summary:
-        print(f"  privacy epsilon {summary['epsilon']:.3g} at delta {summary['delta']:g}, for each client")
-    for score, sets in summary.get("conformal", {}).items():
-        if isinstance(sets, dict):
-            print(
-                f"  sets    {score}: {sets['coverage']:.1%} covered, {sets['mean_set_size']:.2f} classes each"
-            )
-    print(f"  model   {result.path / 'model.safetensors'}\n  report  {result.path / 'report.html'}")
-
-
-def _quality(summary: dict[str, Any]) -> Iterator[str]:
-    from covey.reports.quality import format_measure, label_of, single_figures
-
-    if figures := single_figures(summary.get("metrics", {})):
-        yield "  metrics " + ", ".join(f"{label_of(n)} {format_measure(n, v)}" for n, v in figures.items())
-
-    def spread(found: dict[str, Any]) -> str:
-        mean, deviation, worst = (
-            format_measure(found["measure"], found[k]) for k in ("mean", "deviation", "worst")
-        )
-        return f"{label_of(found['measure'])} {mean} ± {deviation}; worst {worst}, at {found['worst_client']}"
-
-    if "spread" in summary:
-        yield f"  clients {spread(summary['spread'])}"
-    if baselines := summary.get("baselines"):
-        measure = baselines["alone"]["measure"]
-        yield f"  alone   {spread(baselines['alone'])}"
-        yield f"  pooled  {label_of(measure)} {format_measure(measure, baselines['pooled'][measure])}"
 
 
 @contextmanager
@@ -72,10 +21,10 @@ def reported(stopped: str = "Stopped before training began.") -> Iterator[None]:
     try:
         yield
     except CoveyError as error:
-        if not _silent():
+        if not silent():
             print(f"Error: {for_terminal(str(error))}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as interrupt:
-        if not _silent():
+        if not silent():
             print(*getattr(interrupt, "__notes__", [stopped]), file=sys.stderr)
         raise typer.Exit(130) from None

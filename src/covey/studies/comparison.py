@@ -22,11 +22,12 @@ from covey.studies.course import Course
 from covey.studies.crew import SECONDS_TO_CHECKPOINT, Crew, open_crew
 from covey.studies.entry import Entry
 from covey.studies.fairness import require_equal_terms
-from covey.studies.figures import ComparedRun, Row, Target, compared_run, plan_row, trouble
+from covey.studies.figures import ComparedRun, Target, compared_run, plan_row, trouble
 from covey.studies.folder import StudyFolder, folder_name
-from covey.studies.inspection import Start
+from covey.studies.layout import Row, as_csv, as_markdown, as_text
 from covey.studies.plans import Candidate, Plans, blamed, candidates, common_settings
 from covey.studies.seeds import seed_list
+from covey.studies.start import Start
 
 _Key = tuple[str, int]  # a plan's name, and a seed
 
@@ -164,10 +165,10 @@ def _concluded(
         )
         for name, row in zip(runs, rows, strict=True)
     ]
-    folder.write("table.csv", table.as_csv(rows))
-    folder.write("table.md", table.as_markdown(cells, caption))
+    folder.write("table.csv", as_csv(rows))
+    folder.write("table.md", as_markdown(cells, caption))
     folder.write("report.html", render_comparison(standings, cells, caption, target.measure, target.level))
-    return Comparison(folder.path, target.level, rows, runs, f"{table.as_text(cells)}\n\n{caption}")
+    return Comparison(folder.path, target.level, rows, runs, f"{as_text(cells)}\n\n{caption}")
 
 
 def _target(start: Start, sound: Mapping[str, list[Course]]) -> Target:

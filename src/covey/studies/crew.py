@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from covey.api.placement import check_placement, usable_cores
 from covey.errors import CoveyError, InputError, RunError, describe, require
 from covey.runs.settings import Settings
 from covey.simulation.engines import transport
@@ -58,15 +59,14 @@ class Crew(ABC):
 
 
 def open_crew(settings: Settings) -> Crew:
-    require(settings.device, "device is empty. Name one, such as cpu.")
     require(
         not settings.distributed,
         f"Runs go side by side on this machine, so engine is processes or inline, not {settings.engine}.",
     )
+    check_placement(settings)
     if settings.engine == "inline":
         return _Alone(settings.device[0])
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    size = settings.workers or (cores if settings.device == ("cpu",) else len(settings.device))
+    size = settings.workers or (usable_cores() if settings.device == ("cpu",) else len(settings.device))
     return _Processes(size, settings.device)
 
 

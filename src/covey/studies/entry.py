@@ -7,8 +7,9 @@ from covey.api.launch import launch
 from covey.errors import RunError
 from covey.runs.folder import RunFolder
 from covey.studies.folder import read_record, write_record
-from covey.studies.inspection import Start, changed, inspected
+from covey.studies.inspection import changed, inspected
 from covey.studies.plans import Candidate
+from covey.studies.start import Start
 
 
 @dataclass(frozen=True)

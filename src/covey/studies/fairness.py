@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from covey.errors import InputError
 from covey.runs.settings import NAMES, group_of
-from covey.studies.inspection import Start
 from covey.studies.plans import Candidate
+from covey.studies.start import Start
 
 # A plan may augment its data and size its slices as it likes.
 _A_PLANS_OWN = ("crop", "flip", "normalize", "mean", "std", "memory_mb")

@@ -10,9 +10,9 @@ from typing import Any, Literal, get_args
 
 from covey.studies.course import Course, Mark
 from covey.studies.entry import Entry
+from covey.studies.layout import Row
 
 Status = Literal["reached", "missed", "diverged", "failed"]
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class StudyFolder:
     def __init__(self, kind: str, out: str | os.PathLike[str] | None, question: Values) -> None:
         """Without `out` it is named after the `question`, so that the same command finds it again."""
         asked = {name: value for name, value in question.items() if name not in PLACEMENT}
-        default = Path("runs", f"{kind}-{digest(json.dumps(described(asked), sort_keys=True))}")
+        default = Path("runs", f"{kind}-{_digest(json.dumps(_described(asked), sort_keys=True))}")
         self.path = Path(out or default).expanduser().absolute()
         self._kind, self._record = kind, self.path / "study.json"
 
@@ -70,7 +70,7 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-def described(values: Values) -> Values:
+def _described(values: Values) -> Values:
     """As plain data, with a placeholder for each object."""
 
     def plain(value: Any) -> Any:
@@ -85,8 +85,8 @@ def folder_name(name: str) -> str:
     """Safe on any file system, and still recognisable."""
     spaced = name.replace(" ", "_")
     safe = re.sub(r"[^\w+=.-]|^[.-]|\.(?!\d)", "-", spaced, flags=re.ASCII)[:_LONGEST_NAME]
-    return safe if safe == spaced else f"{safe.strip('-')}-{digest(name)}".lstrip("-")
+    return safe if safe == spaced else f"{safe.strip('-')}-{_digest(name)}".lstrip("-")
 
 
-def digest(text: str) -> str:
+def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]

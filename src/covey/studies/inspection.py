@@ -1,39 +1,20 @@
-"""Builds a run without training it, to learn what it starts from and whether a stored run is the same one."""
+"""Builds a run without training it, to learn whether a stored run is the same one."""
 
-import hashlib
-import inspect
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
 
 from covey.api.experiment import prepare_experiment
 from covey.api.groundwork import Groundwork, lay_groundwork
 from covey.api.request import Request
-from covey.core.schema import Tensors
-from covey.data.arrays.lazy import digest
 from covey.errors import InputError, require
 from covey.runs.configuration import Values, read_settings
 from covey.runs.folder import RunFolder
 from covey.runs.identity import Identity
 from covey.runs.settings import NAMES, NETWORK, PLACEMENT, Settings
 from covey.runs.trees import load_tree
+from covey.studies.start import MOVABLE, Start, start_of, weights_digest
 
 _LIMITS = ("rounds", "max_seconds", "max_megabytes")
-MOVABLE = ("data", "model", "fleet")  # what they hold is compared instead
-
-
-@dataclass(frozen=True)
-class Start:
-    settings: Values  # resolved
-    data: str
-    fleet: str
-    weights: str
-    code: str  # of the user's own loss and parts
-    measure: Literal["accuracy", "loss"]
-    tested: bool  # whether the server has a test set
-    notices: tuple[str, ...]
-    extends: bool = False  # whether the stored run stops sooner than this one
 
 
 def inspected(request: Request, stored: RunFolder | None = None) -> Start:
@@ -46,24 +27,6 @@ def inspected(request: Request, stored: RunFolder | None = None) -> Start:
     if stored.start.exists():
         _require_same_start(stored, ground)
     return replace(start, extends=extends)
-
-
-def start_of(ground: Groundwork) -> Start:
-    """Raises InputError for whatever would refuse the run."""
-    experiment, data, identity = ground.experiment, ground.experiment.data, ground.identity
-    memory = experiment.fleet.memory_bytes(data.clients)
-    ground.server(data.sizes, experiment.fleet, memory, None)
-    ground.notices(memory)
-    return Start(
-        json.loads(json.dumps(experiment.settings.flat())),
-        identity.data,
-        identity.fleet,
-        _digest(identity.weights),
-        hashlib.sha256("".join(_own_code(experiment.plan)).encode()).hexdigest(),
-        "accuracy" if data.classes else "loss",
-        bool(data.test),
-        data.notices,
-    )
 
 
 def changed(folder: RunFolder, difference: str) -> InputError:
@@ -94,37 +57,10 @@ def _require_same_start(folder: RunFolder, ground: Groundwork) -> None:
         ("on another fleet", before.fleet == now.fleet),
         ("of other parts", all(now.parts.get(place) == part for place, part in before.parts.items())),
         ("of another model", before.tensors == now.tensors),
-        ("from other starting weights", _digest(before.weights) == _digest(now.weights)),
+        ("from other starting weights", weights_digest(before.weights) == weights_digest(now.weights)),
     ):
         require(same, str(changed(folder, difference)))
     try:
         before.require_same_outputs(now.outputs, ground.schema)
     except InputError:
         raise changed(folder, "of a model that computed other outputs") from None
-
-
-def _digest(weights: Tensors) -> str:
-    each = [(name, digest(values.reshape(-1))) for name, values in sorted(weights.items())]
-    return hashlib.sha256(repr(each).encode()).hexdigest()
-
-
-def _own_code(part: Any) -> Iterator[str]:
-    """Compiled code, and not source, since a function from a notebook has none in another process."""
-    if isinstance(part, tuple | list):
-        inner = list(part)
-    elif inspect.iscode(part):
-        yield f"{part.co_code.hex()}{part.co_names}"
-        inner = list(part.co_consts)
-    elif inspect.isfunction(part) and not part.__module__.startswith("covey."):
-        cells = [cell.cell_contents for cell in part.__closure__ or ()]
-        inner = [part.__code__, part.__defaults__, *(c for c in cells if isinstance(c, int | float | str))]
-    elif is_dataclass(part):
-        own = () if type(part).__module__.startswith("covey.") else sorted(vars(type(part)).items())
-        inner = [value for name, value in own if inspect.isfunction(value) and not name.startswith("__")]
-        values = (getattr(part, field.name) for field in fields(part))
-        inner += [value for value in values if not isinstance(value, int | float | str)]
-    else:
-        inner = []
-        yield repr(part) if isinstance(part, int | float | str) else ""
-    for item in inner:
-        yield from _own_code(item)

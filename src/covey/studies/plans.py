@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.algorithms import ALGORITHMS
-from covey.api import for_simulation
-from covey.api.request import Request, gather
+from covey.api.request import Request, for_simulation, gather
 from covey.errors import InputError, require, unknown
 from covey.runs.configuration import PRESETS, Values, anchored, overridden, read_settings, respelled
 from covey.runs.settings import PLACEMENT

@@ -15,11 +15,10 @@ from covey.reports.units import format_count
 from covey.runs.configuration import Values, respelled
 from covey.runs.settings import Count, Positive
 from covey.runs.values import checked
-from covey.studies import table
 from covey.studies.console import interruptible, speaker
 from covey.studies.crew import SECONDS_TO_CHECKPOINT, Crew, open_crew
-from covey.studies.figures import Row
 from covey.studies.folder import StudyFolder
+from covey.studies.layout import Row, as_csv, as_text
 from covey.studies.plans import common_settings
 from covey.studies.search import findings
 from covey.studies.search.campaign import Budget, Campaign
@@ -129,7 +128,7 @@ def _publish(folder: StudyFolder, space: Space, ranking: list[Trial], goal: Goal
     """After every attempt, so that a search that is killed leaves its best plan so far."""
     if not ranking:
         return
-    folder.write("trials.csv", table.as_csv([findings.trial_row(trial, goal) for trial in ranking]))
+    folder.write("trials.csv", as_csv([findings.trial_row(trial, goal) for trial in ranking]))
     if (best := ranking[0]).broken:
         (folder.path / _PLAN).unlink(missing_ok=True)
         return
@@ -144,7 +143,7 @@ def _concluded(path: Path, ranking: list[Trial], goal: Goal, terrain: Terrain) -
         raise RunError(f"No trial gave a model. {cause}")
     best, rows = ranking[0], [findings.trial_row(trial, goal) for trial in ranking]
     text = (
-        f"{table.as_text(findings.cells(rows, goal.measure))}\n\n"
+        f"{as_text(findings.cells(rows, goal.measure))}\n\n"
         f"Figures are means over the seeds, on {terrain.validation:,} validation examples. The test set was "
         f"not used.\n{findings.conclusion(ranking, goal)}\n  {findings.words(best.changes) or best.name}"
     )

@@ -4,8 +4,7 @@ import statistics
 
 from covey.reports import format_bytes, format_seconds
 from covey.runs.configuration import Values
-from covey.studies import table
-from covey.studies.figures import Row
+from covey.studies.layout import Cells, Row, score_text
 from covey.studies.search.goal import Goal, Point
 from covey.studies.search.trials import Attempt, Status, Trial
 
@@ -45,7 +44,7 @@ def trial_row(trial: Trial, goal: Goal) -> Row:
     }
 
 
-def cells(rows: list[Row], measure: str) -> table.Cells:
+def cells(rows: list[Row], measure: str) -> Cells:
     """The best few of `rows`, and the points of reference."""
     header = ["Trial", "Seeds", measure.capitalize(), "Rounds", "Time", "Bytes", "Memory", "Outcome"]
     return [header] + [
@@ -87,7 +86,7 @@ def _label(number: int, name: str) -> str:
 
 def _figures(row: Row, measure: str) -> list[str]:
     costs = f"{row['rounds']:,.0f}", format_seconds(row["seconds"]), format_bytes(row["bytes"])
-    return [table.score_text(measure, row[measure]), *costs]
+    return [score_text(measure, row[measure]), *costs]
 
 
 def _ending(attempt: Attempt, goal: Goal) -> str:
@@ -97,5 +96,5 @@ def _ending(attempt: Attempt, goal: Goal) -> str:
     if not attempt.curve:
         return f"{ending}, before it had a score."
     end = attempt.curve[-1]
-    score = f"{'loss ' * (goal.measure == 'loss')}{table.score_text(goal.measure, end.score)}"
+    score = f"{'loss ' * (goal.measure == 'loss')}{score_text(goal.measure, end.score)}"
     return f"{ending}, with {score} after {format_seconds(end.seconds)} and {format_bytes(end.bytes)}."

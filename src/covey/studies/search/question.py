@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from covey.api import for_simulation
+from covey.api.request import for_simulation
 from covey.core.plan import Plan
 from covey.errors import InputError, require
 from covey.runs.configuration import Values
 from covey.runs.settings import NAMES, PLACEMENT
-from covey.studies.inspection import MOVABLE, Start
 from covey.studies.plans import Candidate
 from covey.studies.search.goal import Goal, chosen_aim
+from covey.studies.start import MOVABLE, Start
 
 _FINGERPRINTS = {
     "data": "other data",

@@ -14,9 +14,9 @@ from covey.core.slots.view import Projection
 from covey.errors import InputError
 from covey.parts import Channels, Fitting, Rolling, Rounds
 from covey.simulation.sizing import typical
-from covey.studies.inspection import Start, start_of
 from covey.studies.plans import Candidate
 from covey.studies.search.validation import validating
+from covey.studies.start import Start, start_of
 
 
 @dataclass(frozen=True)
