@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from fractions import Fraction
 
 import numpy as np
 
 from covey.core.examples import Array
+from covey.core.shares import exact
 
 
 def probabilities(logits: Array) -> Array:
@@ -33,8 +33,7 @@ SCORES: dict[str, Callable[[Array], Array]] = {
 
 def threshold(true_scores: Array, miss_rate: float) -> float:
     """The ⌈(n + 1)(1 − miss rate)⌉-th smallest score, or infinity if there are too few."""
-    # Exact arithmetic: in floating point the product can land just above a whole number.
-    rank = math.ceil((len(true_scores) + 1) * (1 - Fraction(str(miss_rate))))
+    rank = math.ceil((len(true_scores) + 1) * (1 - exact(miss_rate)))
     return float(np.sort(true_scores)[rank - 1]) if rank <= len(true_scores) else math.inf
 
 

@@ -9,10 +9,11 @@ import numpy as np
 from covey.core.examples import Array
 from covey.core.messages import Payload
 from covey.core.schema import Shape, dtype_named
+from covey.core.shares import ceil_share
 from covey.core.slots.codec import Codec, Raw, expect
 from covey.errors import require
 from covey.parts import indices
-from covey.parts.ranking import largest, share_of
+from covey.parts.ranking import largest
 
 _BFLOAT16 = dtype_named("bfloat16")
 _CHUNK = 1 << 16  # values, so that each pass finds the last one's result in the cache
@@ -120,7 +121,7 @@ class TopK(Codec):
 
     def decode(self, payload: Payload, shape: Shape, dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape)
-        count = share_of(size, self.fraction)
+        count = ceil_share(size, self.fraction)
         expect(payload[:1], ((indices.encoded_length(size, count),), np.uint8))
         values = self.values.decode(payload[1:], (count,), dtype)
         result = np.zeros(size, values.dtype)

@@ -1,12 +1,10 @@
 """Keeps exact counts of weights by rank. Ties go to the earlier layer, and then the lower index."""
 
-import math
-from fractions import Fraction
-
 import numpy as np
 
 from covey.core.examples import Array
 from covey.core.schema import Tensors
+from covey.core.shares import ceil_share
 
 
 def top(scores: Array, count: int) -> Array:
@@ -19,15 +17,10 @@ def top(scores: Array, count: int) -> Array:
     return np.asarray(chosen.reshape(scores.shape))
 
 
-def share_of(size: int, fraction: float) -> int:
-    """Rounded up, in exact arithmetic: in floating point, 0.07 of 100 would be 8."""
-    return math.ceil(size * Fraction(str(fraction)))
-
-
 def largest(values: Array, fraction: float) -> Array:
     """Marks that share by magnitude. Compared as bits, NaN is the largest, so it cannot go unnoticed."""
     magnitudes = np.asarray(np.abs(values))
-    return top(magnitudes.view(f"u{magnitudes.itemsize}"), share_of(values.size, fraction))
+    return top(magnitudes.view(f"u{magnitudes.itemsize}"), ceil_share(values.size, fraction))
 
 
 def top_in_each(scores: Tensors, density: float) -> Tensors:

@@ -1,9 +1,9 @@
 """Merges that a minority of faulty clients cannot steer. They hold all of a step's replies in memory."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import ClassVar
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from covey.core.examples import Array
 from covey.core.plan import Plan
 from covey.core.schema import Role, Schema, Tensors
+from covey.core.shares import exact, floor_share
 from covey.core.slots.merge import CONSTANT, Merge, Models, Staleness
 from covey.core.slots.part import Incompatible
 from covey.core.tally import Tally, Update
@@ -95,7 +96,7 @@ class TrimmedMean(Robust):
         return _fewest_with_one(self.trim)
 
     def combine(self, replies: list[Tensors]) -> Tensors:
-        dropped = [_share(count, self.trim) for count in range(len(replies) + 1)]
+        dropped = [floor_share(count, self.trim) for count in range(len(replies) + 1)]
         return _middle_means(replies, np.array(dropped))
 
 
@@ -128,7 +129,7 @@ class Krum(Robust):
         return max(_fewest_with_one(self.faulty), 5)  # the guarantee needs n ≥ 2f + 3
 
     def combine(self, replies: list[Tensors]) -> Tensors:
-        count, faulty = len(replies), _share(len(replies), self.faulty)
+        count, faulty = len(replies), floor_share(len(replies), self.faulty)
         squares, shared = np.zeros((2, count, count))
         for name in replies[0]:
             for _, stack in _stacks(replies, name):
@@ -168,12 +169,8 @@ class NormBound(Robust):
         return _middle_means(bounded, np.zeros(len(replies) + 1, int))
 
 
-def _share(count: int, share: float) -> int:
-    return int(count * Fraction(str(share)))
-
-
 def _fewest_with_one(share: float) -> int:
-    return -(-1 // Fraction(str(share)))
+    return math.ceil(1 / exact(share))
 
 
 def _stacks(replies: list[Tensors], name: str) -> Iterator[tuple[slice, Array]]:

@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 
+from covey.core.shares import ceil_share
 from covey.core.slots.schedule import Schedule
 from covey.errors import require
 
@@ -26,8 +26,7 @@ class Rounds(Schedule):
     def openings(self, working: int, buffered: int) -> int:
         if working or buffered:
             return 0
-        # Exact arithmetic: in floating point, 0.07 of 100 rounds up to 8.
-        return self.per_round + math.ceil(self.per_round * Fraction(str(self.over_select)))
+        return self.per_round + ceil_share(self.per_round, self.over_select)
 
     def ready(self, working: int, buffered: int) -> bool:
         return buffered >= self.per_round or (buffered > 0 and not working)

@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Literal, get_args
 
 import numpy as np
@@ -16,6 +15,7 @@ from covey.core.local import Local
 from covey.core.messages import InvalidMessage
 from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
+from covey.core.shares import floor_share
 from covey.core.sketches import Sketched
 from covey.core.slots.layers import Layers
 from covey.core.slots.part import Incompatible
@@ -174,4 +174,4 @@ class Sketch(View):
 
 
 def _buckets(rows: int, kept: float) -> int:
-    return max(int(rows * Fraction(str(kept))), 1)  # in floating point, 100 × 0.29 is below 29
+    return max(floor_share(rows, kept), 1)

@@ -3,7 +3,6 @@
 import math
 import os
 from dataclasses import fields, replace
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from covey.algorithms import Recipe
 from covey.core.local import Local, OwnLoss
 from covey.core.plan import Plan
 from covey.core.rates import Cosine, HalfLife, LrSchedule, Milestones
+from covey.core.shares import floor_share
 from covey.core.slots.part import Incompatible
 from covey.core.slots.schedule import Schedule
 from covey.core.slots.view import Full, View
@@ -239,7 +239,7 @@ def _cohort(per_round: float | None, clients: int) -> int:
         return min(_DEFAULT_PER_ROUND, clients)
     if isinstance(per_round, int):
         return per_round
-    return max(int(clients * Fraction(str(per_round))), 1)  # in floating point, 100 × 0.29 is below 29
+    return max(floor_share(clients, per_round), 1)
 
 
 def _schedule(settings: Settings, own: Schedule, private: bool) -> Schedule:

@@ -1,7 +1,6 @@
 """Clients that misbehave, to show what robust merges are for."""
 
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from covey.core import seeds
 from covey.core.examples import Array
 from covey.core.learner import Learner, Lesson, Trained
 from covey.core.schema import Schema
+from covey.core.shares import floor_share
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class RandomChange(Fault):
 def faulty_clients(examples: Array, share: float, seed: int) -> list[int]:
     """That share of the clients that have data, rounded down."""
     active = np.flatnonzero(examples)
-    count = int(len(active) * Fraction(str(share)))
+    count = floor_share(len(active), share)
     return sorted(seeds.stream(seed, "faulty").choice(active, count, replace=False).tolist())
 
 
