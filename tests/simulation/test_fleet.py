@@ -19,15 +19,15 @@ def alike(**changes):
 
 
 def test_phases_take_latency_plus_size_over_rate():
-    pace = alike().pace(0, 0, 0)
-    assert pace.download(8e6) == pytest.approx(2.1)
-    assert pace.compute(3e9) == pytest.approx(1.5)
-    assert pace.upload(2e6) == pytest.approx(4.1)
+    durations = alike().durations(0, 0, 0)
+    assert durations.download(8e6) == pytest.approx(2.1)
+    assert durations.compute(3e9) == pytest.approx(1.5)
+    assert durations.upload(2e6) == pytest.approx(4.1)
 
 
 def test_infinite_rates_take_no_time():
-    pace = Fleet((Device(math.inf, math.inf, math.inf, jitter=1),)).pace(0, 0, 0)
-    assert (pace.download(10**9), pace.compute(10**15), pace.upload(10**9)) == (0, 0, 0)
+    durations = Fleet((Device(math.inf, math.inf, math.inf, jitter=1),)).durations(0, 0, 0)
+    assert (durations.download(10**9), durations.compute(10**15), durations.upload(10**9)) == (0, 0, 0)
 
 
 def test_devices_repeat_without_asking_for_names():
@@ -42,13 +42,13 @@ def test_a_steady_fleet_draws_nothing(monkeypatch):
     fleet = alike()
     assert fleet.online(0, 1, 500.0)
     assert fleet.fails_at(0, 1, 2) is None
-    assert fleet.pace(0, 1, 2).compute(2e9) == 1
+    assert fleet.durations(0, 1, 2).compute(2e9) == 1
 
 
 def test_jitter_is_log_normal_with_mean_one_and_independent_between_phases():
     fleet = alike(jitter=0.5)
-    paces = [fleet.pace(1, 0, task) for task in range(DRAWS)]
-    factors = np.array([(p.download(8e6) / 2.1, p.compute(2e9), p.upload(2e6) / 4.1) for p in paces])
+    drawn = [fleet.durations(1, 0, task) for task in range(DRAWS)]
+    factors = np.array([(p.download(8e6) / 2.1, p.compute(2e9), p.upload(2e6) / 4.1) for p in drawn])
     assert factors.mean(axis=0) == pytest.approx([1, 1, 1], abs=0.03)
     assert np.log(factors).std(axis=0) == pytest.approx([0.5, 0.5, 0.5], abs=0.02)
     assert np.corrcoef(factors.T) == pytest.approx(np.eye(3), abs=0.06)
@@ -57,9 +57,9 @@ def test_jitter_is_log_normal_with_mean_one_and_independent_between_phases():
 def test_jitter_depends_on_seed_client_and_task_only():
     positions = [(1, 2, 3), (0, 2, 3), (1, 0, 3), (1, 2, 0)]
     fleet = alike(jitter=0.5)
-    forward = [fleet.pace(*position) for position in positions]
+    forward = [fleet.durations(*position) for position in positions]
     assert len(set(forward)) == 4
-    assert [fleet.pace(*position) for position in reversed(positions)] == forward[::-1]
+    assert [fleet.durations(*position) for position in reversed(positions)] == forward[::-1]
 
 
 def test_availability_holds_for_a_slot_and_has_its_chance():

@@ -11,13 +11,11 @@ import numpy as np
 
 from covey.core import messages, seeds
 from covey.core.memory import Edits, State, whole
-from covey.core.messages import HELD, Fields, InvalidMessage
+from covey.core.messages import HELD, SELECTION, Fields, InvalidMessage
 from covey.core.packing import pack, plain, unpack
 from covey.core.plan import Plan
 from covey.core.schema import Schema, Tensors
 from covey.core.slots.view import Projection, Selection, digest
-
-_SELECTION = "selection"
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Download:
 
 def continues(plan: Plan, selection: Selection, state: State) -> bool:
     """Whether changes can be sent. After another slice, mask or sketch, the client starts afresh."""
-    return plan.downlink_changes and HELD in state and int(state[HELD][_SELECTION]) == digest(selection)
+    return plan.downlink_changes and HELD in state and int(state[HELD][SELECTION]) == digest(selection)
 
 
 def write(plan: Plan, schema: Schema, tensors: dict[str, Tensors], held: State | None, seed: int) -> Fields:
@@ -62,5 +60,5 @@ def read(plan: Plan, projection: Projection, selection: Selection, fields: Field
     kept = {
         f"{HELD}/{field}": {n: np.array(v) for n, v in values.items()} for field, values in tensors.items()
     }
-    kept[HELD] = {_SELECTION: np.array(digest(selection))}
+    kept[HELD] = {SELECTION: np.array(digest(selection))}
     return Download(tensors, {slot: whole(arrays) for slot, arrays in kept.items()})

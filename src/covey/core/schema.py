@@ -96,6 +96,11 @@ class Schema:
     def parameters(self) -> int:
         return sum(self[name].size for name in self.trainable)
 
+    @property
+    def narrowest_itemsize(self) -> int:
+        """Of the trainable tensors, which tells how coarsely the model rounds."""
+        return min(self[name].dtype.itemsize for name in self.trainable)
+
     def zeros(self, name: str) -> Array:
         return np.zeros(self[name].shape, self[name].working_dtype)
 

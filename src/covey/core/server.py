@@ -16,7 +16,7 @@ Invariants:
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -225,15 +225,7 @@ class Server:
         occasion = Occasion(client, self.rounds, rng, plan.local, plan.schedule.per_round, roster)
         selection = plan.view.select(self.schema, self.state.view, occasion)
         own = self.workload_of(client)
-        work, effort = (own.batch_size, own.local_epochs, own.local_steps), 1.0
-        if plan.pace:
-            planned = len(
-                batch_sizes(
-                    int(roster.examples[client]), adjusted(plan.local, *work), self.schema.needs_pairs
-                )
-            )
-            steps = plan.pace.steps(planned, roster.speed(client))
-            work, effort = (own.batch_size, 0, steps), steps / planned
+        work, effort = self._work(client, own)
         ticket = Ticket(
             task=roster.next_task(),
             client=client,
@@ -254,6 +246,16 @@ class Server:
         self.tickets[ticket.task] = ticket
         roster.turns[client] += 1
         return ticket
+
+    def _work(self, client: int, own: Workload) -> tuple[Sequence[int], float]:
+        """A ticket's `work` and `effort`."""
+        plan, work = self.plan, (own.batch_size, own.local_epochs, own.local_steps)
+        if not plan.pace:
+            return work, 1.0
+        examples = int(self.roster.examples[client])
+        planned = len(batch_sizes(examples, adjusted(plan.local, *work), self.schema.needs_pairs))
+        steps = plan.pace.steps(planned, self.roster.speed(client))
+        return (own.batch_size, 0, steps), steps / planned
 
     def _receive(self, reply: Reply, timing: Timing) -> list[Action]:
         ticket = self.tickets[reply.task]

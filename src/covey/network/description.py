@@ -18,6 +18,7 @@ from covey.data.preparation import Preparation
 from covey.errors import InputError, require
 from covey.learners.frameworks import Model
 from covey.network import protocol
+from covey.runs.identity import described
 
 _PROBED_EXAMPLES = 4
 
@@ -68,10 +69,7 @@ def schema_of(description: protocol.Description) -> Schema:
         )
         for g in description.groups
     )
-    example, classes = (
-        TensorSpec(problem.input_shape, problem.dtype),
-        len(problem.classes or ()),
-    )
+    example, classes = TensorSpec(problem.input_shape, problem.dtype), len(problem.classes or ())
     return Schema(
         tensors,
         description.needs_pairs,
@@ -83,11 +81,7 @@ def schema_of(description: protocol.Description) -> Schema:
 
 
 def require_same_model(model: Model, description: protocol.Description) -> None:
-    schema = schema_of(description)
-    theirs, ours = (
-        {name: f"{s.role} {s.dtype} {list(s.shape)}" for name, s in one.tensors.items()}
-        for one in (schema, model.schema)
-    )
+    theirs, ours = described(schema_of(description)), described(model.schema)
     differences = [
         f"{name} is {theirs.get(name, 'absent')} at the server and {ours.get(name, 'absent')} here"
         for name in theirs | ours
@@ -109,7 +103,7 @@ def frozen_digest(tensors: Tensors) -> str:
 def agrees(model: Model, description: protocol.Description) -> bool:
     schema = schema_of(description)
     found, expected = _probe(model, schema, description.problem), np.array(description.probe)
-    return same_outputs(found, expected, min(schema[name].dtype.itemsize for name in schema.trainable))
+    return same_outputs(found, expected, schema.narrowest_itemsize)
 
 
 def stand_in_inputs(problem: Preparation) -> Array:

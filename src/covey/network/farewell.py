@@ -16,12 +16,10 @@ from covey.core.server import Server
 from covey.data.naming import listed
 from covey.errors import InputError
 from covey.network.members import Attendance, Member
-from covey.network.protocol import FINAL
+from covey.network.protocol import FINAL, FINAL_MODEL, FINAL_VIEW
 from covey.network.seats import Arrived, Delivered, Finished, Left, Offer, Seats
 from covey.runs.settings import Settings
 from covey.runs.trees import load_tree, save_tree
-
-MODEL, VIEW = "model", "view"
 
 _SILENCES = 20  # that a connected site may take to save and score the model
 
@@ -41,7 +39,10 @@ class Farewell:
         # A site needs the view's state to export its local layers as the server did the rest.
         unsent = () if server.plan.send_frozen else server.schema.names(Role.FROZEN)
         weights = {name: values for name, values in weights.items() if name not in unsent}
-        fields = {MODEL: plain(weights), VIEW: plain(server.state.view if server.schema.local else {})}
+        fields = {
+            FINAL_MODEL: plain(weights),
+            FINAL_VIEW: plain(server.state.view if server.schema.local else {}),
+        }
         final = Task(FINAL, server.rounds, NO_TASK, 0, 0.0, fields=present(fields))
         offer, seats = Offer(final, wire.length(final), measure=not self.measured), self.seats
         offers = {

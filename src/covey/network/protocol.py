@@ -1,6 +1,6 @@
 """What a server and a site say to each other besides tasks and replies: JSON, checked against these models.
 
-No field names code or a file. docs/deployment.md lists the calls.
+No field names code or a file. docs/formats.md lists the calls.
 """
 
 import math
@@ -22,6 +22,7 @@ VERSION_KEY = "covey-protocol"
 PROCESS_KEY = "covey-process"  # tells apart two processes that hold the same invitation
 SERVICE = "covey.Federation"
 FINAL = -2  # in place of a task's number, for the finished model
+FINAL_MODEL, FINAL_VIEW = "model", "view"  # its fields
 BEATS_PER_SILENCE = 5
 LARGEST_CHUNK = 1 << 20
 SMALLEST_CHUNK = 1 << 13
@@ -83,7 +84,7 @@ class Tensor(Message):
     plain_layer: bool
 
 
-class Member(Message):
+class GroupMember(Message):
     tensor: str
     axis: int
     positions: list[list[int]]
@@ -93,7 +94,7 @@ class Member(Message):
 
 class Group(Message):
     makers: tuple[str, ...]
-    members: tuple[Member, ...]
+    members: tuple[GroupMember, ...]
 
 
 class Description(Message):

@@ -16,7 +16,7 @@ from covey.core.packing import from_plain
 from covey.core.plan import Plan
 from covey.core.schema import Role, Schema, Tensors
 from covey.learners.frameworks import Model
-from covey.network.farewell import MODEL, VIEW
+from covey.network.protocol import FINAL_MODEL, FINAL_VIEW
 from covey.network.site_folder import SiteFolder
 
 
@@ -54,12 +54,12 @@ class Workbench:
 
     def conclude(self, final: Task, last_accepted: int, measure: bool) -> Score:
         """Saves the model, with this site's own local layers, and scores it."""
-        schema, weights = self.schema, from_plain(final.fields, MODEL) | self.own_frozen
+        schema, weights = self.schema, from_plain(final.fields, FINAL_MODEL) | self.own_frozen
         found = {name: (values.shape, values.dtype) for name, values in weights.items()}
         if found != {name: (spec.shape, spec.dtype) for name, spec in schema.tensors.items()}:
             raise InvalidMessage("the final model does not fit")
         if own := self.folder.state(last_accepted).get(messages.LOCAL) if schema.local else None:
-            exported = self.plan.view.export(schema, from_plain(final.fields, VIEW), weights | own)
+            exported = self.plan.view.export(schema, from_plain(final.fields, FINAL_VIEW), weights | own)
             weights |= schema.as_stored({name: exported[name] for name in own})
         local, examples = self.plan.local, self.data.train
         learner = self.model.learner(self.device, {name: weights[name] for name in schema.names(Role.FROZEN)})

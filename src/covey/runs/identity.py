@@ -61,9 +61,7 @@ class Identity:
 
     def require_same_outputs(self, outputs: Array, schema: Schema) -> None:
         require(
-            same_outputs(
-                outputs, self.outputs, min(schema[name].dtype.itemsize for name in schema.trainable)
-            ),
+            same_outputs(outputs, self.outputs, schema.narrowest_itemsize),
             f"The model has changed: it computes other outputs from the same weights. {_START_ANEW}",
         )
 

@@ -15,13 +15,15 @@ from covey.core.memory import StateStore
 from covey.core.messages import Task
 from covey.simulation.agenda import Entry
 from covey.simulation.engines.base import Engine, Order
-from covey.simulation.workshop import Assignment, Trained, Training
+from covey.simulation.workshop import Assignment, Outcomes, Training
 
 EVEN_AMONG = 4  # a cohort is cut into a multiple of this, so that two or four workers finish together
 
 
 @dataclass(frozen=True)
-class Member:
+class Booking:
+    """A task as a member of a block, with the earliest moment at which its reply can arrive."""
+
     ticket: Ticket
     task: Task
     soonest: Entry
@@ -29,7 +31,7 @@ class Member:
 
 @dataclass(eq=False)
 class _Block:
-    members: list[Member]
+    members: list[Booking]
     summed: bool
     gone: dict[int, Assignment] = field(default_factory=dict)  # settled while others were still out
     order: Order | None = None
@@ -38,10 +40,10 @@ class _Block:
 class Blocks:
     def __init__(self, engine: Engine, store: StateStore, size: int) -> None:
         self._engine, self._store, self._size = engine, store, size
-        self._open: dict[int, Member] = {}
+        self._open: dict[int, Booking] = {}
         self._blocks: dict[int, _Block] = {}  # by each task that is out
 
-    def add(self, member: Member) -> None:
+    def add(self, member: Booking) -> None:
         self._open[member.task.id] = member
 
     @property
@@ -56,14 +58,14 @@ class Blocks:
             self._submit(block)
         return [block.members[0].task.id for block in blocks]
 
-    def result(self, task: int) -> Trained:
+    def result(self, task: int) -> Outcomes:
         """What arrives with this task: its whole block if that is summed, and otherwise its own outcome."""
         if task in self._open:
             self.close()
         block = self._blocks[task]
         assert block.order is not None
-        trained: Trained = self._engine.result(block.order)
-        return trained if block.summed else replace(trained, outcomes={task: trained.outcomes[task]})
+        done: Outcomes = self._engine.result(block.order)
+        return done if block.summed else replace(done, by_task={task: done.by_task[task]})
 
     def remove(self, task: int) -> None:
         """For a task that is settled, before its client's state changes."""
@@ -87,7 +89,7 @@ class Blocks:
         closed = [saved(block) for block in dict.fromkeys(self._blocks.values())]
         return {"size": self._size, "open": list(self._open), "closed": closed}
 
-    def restore(self, saved: dict[str, Any], member: Callable[[int], Member]) -> None:
+    def restore(self, saved: dict[str, Any], member: Callable[[int], Booking]) -> None:
         self._size, self._open = saved["size"], {task: member(task) for task in saved["open"]}
         for block in saved["closed"]:
             gone = {
@@ -96,7 +98,7 @@ class Blocks:
             }
             out = {task: member(task) for task in block["tasks"] if task not in gone}
             soonest = min(one.soonest for one in out.values())
-            members = [out.get(t) or Member(gone[t].ticket, gone[t].task, soonest) for t in block["tasks"]]
+            members = [out.get(t) or Booking(gone[t].ticket, gone[t].task, soonest) for t in block["tasks"]]
             self._submit(_Block(members, block["summed"], gone))
 
     def _submit(self, block: _Block) -> None:
@@ -108,7 +110,7 @@ class Blocks:
         assignments = [self._assignment(block, member) for member in block.members]
         return Training(assignments, summed=block.summed and len(assignments) > 1)
 
-    def _assignment(self, block: _Block, member: Member) -> Assignment:
+    def _assignment(self, block: _Block, member: Booking) -> Assignment:
         gone = block.gone.get(member.task.id)
         return gone or Assignment(member.ticket, member.task, self._store.get(member.ticket.client))
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.core.seeds import uniform
+from covey.data.naming import listed
 from covey.errors import InputError
 
 SLOT_SECONDS = 60.0
@@ -32,7 +33,6 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "memory": _RATE,
 }
 _STANDARD_NORMAL = NormalDist()
-_NAMES_SHOWN = 5
 
 
 def unmet_range(field: str, value: float) -> str | None:
@@ -62,7 +62,7 @@ class Device:
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class Durations:
     """Simulated seconds for each phase of one task, with that task's jitter."""
 
     device: Device
@@ -120,12 +120,12 @@ class Fleet:
         # A draw known to be below `failure` is uniform on that range, so it also gives the moment.
         return draw / failure if draw < failure else None
 
-    def pace(self, seed: int, client: int, task: int) -> Pace:
+    def durations(self, seed: int, client: int, task: int) -> Durations:
         device = self.device(client)
         if device.jitter == 0:
-            return Pace(device)
+            return Durations(device)
         draws = (uniform(seed, "jitter", client, task, phase) for phase in range(3))
-        return Pace(device, *(_mean_one_factor(device.jitter, draw) for draw in draws))
+        return Durations(device, *(_mean_one_factor(device.jitter, draw) for draw in draws))
 
     def for_clients(self, names: Callable[[int], str], clients: int) -> "Fleet":
         """This fleet with each client on the device that names it, or itself if its devices name nobody."""
@@ -179,5 +179,4 @@ def _other_spellings(names: list[str], owners: set[str]) -> dict[str, str]:
 
 
 def _listed(names: list[str]) -> str:
-    shown = ", ".join(repr(name) for name in names[:_NAMES_SHOWN])
-    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else shown
+    return listed([repr(name) for name in names])

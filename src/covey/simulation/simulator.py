@@ -26,10 +26,10 @@ from covey.core.slots.view import Projection
 from covey.errors import RunError
 from covey.parts.widths import training_bytes
 from covey.simulation.agenda import AT_ONCE, Agenda, Entry, Kind
-from covey.simulation.blocks import Blocks, Member
+from covey.simulation.blocks import Blocks, Booking
 from covey.simulation.engines.base import Engine
-from covey.simulation.fleet import Fleet
-from covey.simulation.workshop import Outcome, Trained
+from covey.simulation.fleet import Durations, Fleet
+from covey.simulation.workshop import Outcome, Outcomes
 
 _OPERATIONS_PER_MERGED_VALUE = 2
 
@@ -67,8 +67,8 @@ class Simulator(Driver):
             if entry.kind == Kind.DROPOUT:
                 return max(self.now, entry.time)
             with idle():
-                trained = self._blocks.result(entry.task)
-            arrival = self._resolve(trained)
+                done = self._blocks.result(entry.task)
+            arrival = self._resolve(done)
             # Where the round waits for all, the order of arrival is of no consequence. Taking blocks in
             # the order in which they fold means that none has to be held.
             if arrival <= entry.time or self.server.summable:
@@ -117,9 +117,9 @@ class Simulator(Driver):
     def _launch(self, tickets: tuple[Ticket, ...]) -> None:
         server = self.server
         for ticket in tickets:
-            task, pace = self._task(ticket), self._fleet.pace(server.seed, ticket.client, ticket.turn)
+            task, durations = self._task(ticket), self._durations(ticket)
             size = wire.length(task)
-            compute = pace.compute(self._least_operations(ticket))
+            compute = durations.compute(self._least_operations(ticket))
             flight = Flight(
                 ticket.task,
                 ticket.client,
@@ -127,16 +127,16 @@ class Simulator(Driver):
                 ticket.lr,
                 self.now,
                 size,
-                pace.download(size),
+                durations.download(size),
                 compute,
-                device={"gflops": pace.device.gflops, "memory": self._memory(ticket)},
+                device={"gflops": durations.device.gflops, "memory": self._memory(ticket)},
             )
             self.books.open(flight)
             share = self._fleet.fails_at(server.seed, ticket.client, ticket.turn)
             if share is None:
-                self._blocks.add(member := self._member(ticket, task))
+                self._blocks.add(booking := self._booking(ticket, task))
                 if not server.summable:
-                    self._agenda.add(member.soonest)
+                    self._agenda.add(booking.soonest)
             else:
                 self._agenda.add(Entry(self.now + share * (flight.arrival - self.now), Kind.DROPOUT, task.id))
         if server.summable:
@@ -145,9 +145,12 @@ class Simulator(Driver):
         elif self._blocks.full or server.plan.schedule.synchronous or server.prelude.active:
             self._blocks.close()
 
-    def _member(self, ticket: Ticket, task: Task | None = None) -> Member:
+    def _durations(self, ticket: Ticket) -> Durations:
+        return self._fleet.durations(self.server.seed, ticket.client, ticket.turn)
+
+    def _booking(self, ticket: Ticket, task: Task | None = None) -> Booking:
         soonest = ticket.issued if self.server.summable else self.books.flights[ticket.task].arrival
-        return Member(ticket, task or self._task(ticket), Entry(soonest, Kind.BLOCK, ticket.task))
+        return Booking(ticket, task or self._task(ticket), Entry(soonest, Kind.BLOCK, ticket.task))
 
     def _task(self, ticket: Ticket) -> Task:
         # The client's own state serves as the server's copy of what it holds, since the two are equal.
@@ -173,42 +176,38 @@ class Simulator(Driver):
             training_bytes(projection, replace(local, batch_size=own_batch_size or local.batch_size))
         )
 
-    def _resolve(self, trained: Trained) -> float:
+    def _resolve(self, done: Outcomes) -> float:
         """The time at which the block's last reply arrives."""
-        for task, outcome in trained.outcomes.items():
+        for task, outcome in done.by_task.items():
             if outcome.reply is not None and not self.books.flights[task].bytes_up:
                 self._time(self.server.tickets[task], outcome)
-        return max(self.books.flights[task].arrival for task in trained.outcomes)
+        return max(self.books.flights[task].arrival for task in done.by_task)
 
     def _time(self, ticket: Ticket, outcome: Outcome) -> None:
         assert outcome.reply is not None
-        flight, pace = (
-            self.books.flights[ticket.task],
-            self._fleet.pace(self.server.seed, ticket.client, ticket.turn),
-        )
-        flight.compute = max(flight.compute, pace.compute(outcome.reply.operations))
-        flight.upload = pace.upload(outcome.size)
+        flight, durations = self.books.flights[ticket.task], self._durations(ticket)
+        flight.compute = max(flight.compute, durations.compute(outcome.reply.operations))
+        flight.upload = durations.upload(outcome.size)
         flight.note(outcome.reply)
         flight.bytes_up = outcome.size
 
     def _arrive(self, first: int) -> list[events.Event]:
-        trained = self._blocks.result(first)
-        valid = {task: outcome for task, outcome in trained.outcomes.items() if outcome.drop is None}
+        done = self._blocks.result(first)
+        valid = {task: outcome for task, outcome in done.by_task.items() if outcome.drop is None}
         self._edits |= {task: outcome.edits for task, outcome in valid.items()}
-        happened: list[events.Event] = [o.drop for o in trained.outcomes.values() if o.drop]
-        if trained.tally.totals:
+        happened: list[events.Event] = [o.drop for o in done.by_task.values() if o.drop]
+        if done.tally.totals:
             return [
                 *happened,
-                events.Summed({task: self._timing(task) for task in valid}, trained.tally),
+                events.Summed({task: self._timing(task) for task in valid}, done.tally),
             ]
         return happened + [
             events.Replied(o.reply, self._timing(task)) for task, o in valid.items() if o.reply
         ]
 
     def _timing(self, task: int) -> Timing:
-        ticket = self.server.tickets[task]
-        pace = self._fleet.pace(self.server.seed, ticket.client, ticket.turn)
-        return self.books.flights[task].timing(pace.download(0) + pace.upload(0))
+        durations = self._durations(self.server.tickets[task])
+        return self.books.flights[task].timing(durations.download(0) + durations.upload(0))
 
     def _settle(self, settled: events.Settled) -> list[Record]:
         ticket, edits = settled.ticket, self._edits.pop(settled.ticket.task, {})
@@ -239,4 +238,4 @@ class Simulator(Driver):
         self.now = saved["now"]
         self._agenda = Agenda([Entry(*entry) for entry in saved["agenda"]])
         self.books.restore(saved)
-        self._blocks.restore(saved["blocks"], lambda task: self._member(self.server.tickets[task]))
+        self._blocks.restore(saved["blocks"], lambda task: self._booking(self.server.tickets[task]))

@@ -73,8 +73,10 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Trained:
-    outcomes: dict[int, Outcome]
+class Outcomes:
+    """What a block came to. The tally is empty unless it was summed."""
+
+    by_task: dict[int, Outcome]
     tally: Tally
 
 
@@ -110,7 +112,7 @@ class Workshop:
         with setup.model.isolated():
             self._learner = setup.model.learner(device, setup.frozen)
 
-    def run(self, job: Job) -> Trained | list[Any] | Tensors:
+    def run(self, job: Job) -> Outcomes | list[Any] | Tensors:
         with self._setup.model.isolated():
             if isinstance(job, Measuring):
                 return self._learner.statistics(
@@ -123,7 +125,7 @@ class Workshop:
             except _StackFailed:
                 return self._train(job, stack=0)  # which tells whose fault it is
 
-    def _train(self, job: Training, stack: int) -> Trained:
+    def _train(self, job: Training, stack: int) -> Outcomes:
         tally, outcomes = Tally(), {}
         tickets = {assignment.task.id: assignment.ticket for assignment in job.assignments}
         for result in self._results(job.assignments, stack):
@@ -132,7 +134,7 @@ class Workshop:
             else:
                 task = result.reply.task
                 outcomes[task] = self._outcome(tickets[task], result, tally if job.summed else None)
-        return Trained({task: outcomes[task] for task in tickets}, tally)
+        return Outcomes({task: outcomes[task] for task in tickets}, tally)
 
     def _results(self, assignments: list[Assignment], stack: int) -> Iterator[Finished | Dropped]:
         setup, together = self._setup, []
