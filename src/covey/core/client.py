@@ -99,6 +99,7 @@ def perform_together(
             else:
                 unfinished.append(courses[position])
                 lessons.append(need)
+            del trained, need  # each holds a change, as large as the model
         courses, answers = unfinished, learner.train_together(lessons)
 
 

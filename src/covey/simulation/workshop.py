@@ -134,6 +134,7 @@ class Workshop:
             else:
                 task = result.reply.task
                 outcomes[task] = self._outcome(tickets[task], result, tally if job.summed else None)
+            del result  # whose change the tally now has
         return Outcomes({task: outcomes[task] for task in tickets}, tally)
 
     def _results(self, assignments: list[Assignment], stack: int) -> Iterator[Finished | Dropped]:

@@ -134,7 +134,9 @@ class TorchLearner:
             alike = [lessons[position] for position in positions]
             stack = Stack(self.program(alike[0].weights, training=True), self._runner, alike)
             seed_all(self._runner.device, alike[0].seed)  # for a data set with random transforms
-            yield from ((positions[client], trained) for client, trained in stack.train())
+            for client, trained in stack.train():
+                yield positions[client], trained
+                del trained  # before the next client's change is formed
 
     def program(self, weights: Tensors, training: bool, fuse: bool = True) -> Program:
         """The traced model, for tensors of these shapes. Raises Unstackable."""

@@ -14,7 +14,7 @@ from covey.core.schema import Tensors
 from covey.learners.torch.calling import called, logits_of
 from covey.learners.torch.layout import arrange
 from covey.learners.torch.resizing import resize
-from covey.learners.torch.tensors import to_array, to_tensor
+from covey.learners.torch.tensors import can_stand_in, to_array, to_tensor
 
 _SHARED_FROM_BYTES = 1 << 20
 
@@ -93,9 +93,7 @@ class Runner:
         """Like `load`, but a large parameter uses the given memory, which other workers may share."""
         for name, values in frozen.items():
             old, tensor = self.tensor(name), to_tensor(values)
-            # A kernel may round differently on memory that is aligned differently from PyTorch's own.
-            usable = self.device.type == "cpu" and old.is_contiguous() and tensor.data_ptr() % 64 == 0
-            if usable and isinstance(old, nn.Parameter) and values.nbytes >= _SHARED_FROM_BYTES:
+            if can_stand_in(tensor, old, self.device) and isinstance(old, nn.Parameter) and values.nbytes >= _SHARED_FROM_BYTES:
                 self.stand_in(name, nn.Parameter(tensor, requires_grad=False))
                 self._adopted.add(name)
             else:

@@ -40,3 +40,9 @@ def zeros_like(parameter: torch.Tensor) -> torch.Tensor:
 def like(parameter: torch.Tensor, array: Array) -> torch.Tensor:
     """A copy of the array on the parameter's device and in its memory layout, at 32 bits or more."""
     return torch.empty_like(parameter, dtype=working_dtype(parameter)).copy_(to_tensor(array))
+
+
+def can_stand_in(tensor: torch.Tensor, own: torch.Tensor, device: torch.device) -> bool:
+    """Whether it gives the bits that a copy in `own` would. A kernel may round by its input's alignment."""
+    alike = (tensor.dtype, tensor.device) == (own.dtype, device)
+    return alike and tensor.is_contiguous() and own.is_contiguous() and tensor.data_ptr() % 64 == 0

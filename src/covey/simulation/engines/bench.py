@@ -27,6 +27,12 @@ def keep_memory() -> None:
             ctypes.CDLL(None).mallopt(option, min(int(KEEP_MEMORY[name]), 2**31 - 1))
 
 
+def release_memory() -> None:
+    """Returns freed memory that glibc still holds, such as what reading the data took."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class Answer(NamedTuple):
     result: Any = None
     failure: str | None = None

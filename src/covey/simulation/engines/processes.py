@@ -17,7 +17,7 @@ from functools import partial
 
 from covey.simulation.engines import transport
 from covey.simulation.engines.arena import Arena, Place
-from covey.simulation.engines.bench import KEEP_MEMORY, ONE_THREAD
+from covey.simulation.engines.bench import KEEP_MEMORY, ONE_THREAD, release_memory
 from covey.simulation.engines.pool import Pool, Worker
 from covey.simulation.workshop import Job, Setup
 
@@ -93,6 +93,7 @@ class ProcessEngine(Pool[_Worker]):
         self._setup = transport.dumps_setup(setup, self._publish)
         for worker in self._workers:
             worker.send(self._setup)
+        release_memory()
 
     def close(self) -> None:
         for worker in self._workers:

@@ -18,7 +18,7 @@ from covey.learners.torch.stacked.linear import Deferred, Factored
 from covey.learners.torch.stacked.operators import Own, Pass
 from covey.learners.torch.stacked.program import Program
 from covey.learners.torch.stepping import Stepper, is_plain
-from covey.learners.torch.tensors import to_array, to_tensor
+from covey.learners.torch.tensors import can_stand_in, to_array, to_tensor
 
 _AMOUNTS = ("batch_size", "epochs", "steps")  # which the batches already reflect
 
@@ -73,7 +73,10 @@ class Stack:
                 and deferrable(program, first, name, rows)
                 and self._all_start_from(name, values)
             ):
-                self._factored[name] = Deferred(self._stacked(name, [values])[0], first.lr, clients, rows)
+                start = to_tensor(values)  # which other workers may share
+                if not can_stand_in(start, runner.tensor(name), runner.device):
+                    start = self._stacked(name, [values])[0]
+                self._factored[name] = Deferred(start, first.lr, clients, rows)
                 continue
             self._tensors[name] = self._stacked(name, [lesson.weights[name] for lesson in lessons])
             if name in plain:
