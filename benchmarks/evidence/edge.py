@@ -13,7 +13,17 @@ from rigs import write_shards
 from covey.runs.configuration import read_settings
 
 PLANS = {name: read_settings(name) for name in ("edge-baseline", "edge")}
-BASELINE_GRID = []
+BASELINE_GRID = [
+    {"lr": lr, "momentum": momentum, "local_steps": steps}
+    for lr, momentum, steps in (
+        (0.2, 0, 120),
+        (0.2, 0, 60),
+        (0.1, 0.5, 90),
+        (0.03, 0.9, 120),
+        (0.3, 0, 90),
+        (0.15, 0, 90),
+    )
+]
 WITHOUT = {
     "asynchrony": {"schedule": "rounds"},
     "slices": {"view": "full"},
