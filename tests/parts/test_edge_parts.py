@@ -73,3 +73,16 @@ def test_the_saved_model_is_the_running_average_and_training_is_untouched(run):
     assert averaged.summary["loss"] == pytest.approx(loss.item(), 1e-5)
     with pytest.raises(InputError, match="Averaging cannot be combined with Mask"):
         run(**settings, averaging=0.2, algorithm="static-prune")
+
+
+@pytest.mark.parametrize(
+    "model", [torch.nn.Linear(6, 3), torch.nn.Sequential(torch.nn.Linear(6, 1), torch.nn.Linear(1, 3))]
+)
+def test_edge_trains_whole_a_model_that_cannot_be_cut(run, model):
+    settings = {"model": model, "algorithm": "edge", "clients": 4, "fleet": "edge", "rounds": 4, **BLOBS}
+    result = run(**settings)
+    assert any("trains it whole" in notice["message"] for notice in result.events("notice"))
+    for name, values in weights(run(**settings, view="full")).items():
+        torch.testing.assert_close(weights(result)[name], values)
+    with pytest.raises(InputError, match=r"be cut|drops no channel"):
+        run(**settings | {"algorithm": "heterofl"})

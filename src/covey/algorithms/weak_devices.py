@@ -12,7 +12,7 @@ def edge(local: Local, *, per_round: int) -> Plan:
     """The start for weak devices: FedBuff with slices and steps to suit each one, and 4-bit messages."""
     return replace(
         fedbuff(local, per_round=per_round),
-        view=Channels(Prefix(), Tiers([1, 0.5, 0.5, 0.5])),
+        view=Channels(Prefix(), Tiers([1, 0.5, 0.5, 0.5]), optional=True),
         pace=Pace(),
         rules=[LogitAdjustment()],
         downlink=Quantised(4),

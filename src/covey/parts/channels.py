@@ -41,6 +41,8 @@ class Channels(View):
     Running statistics are cut like weights, and averaged over the clients that held each channel. But they
     describe slices, and mislead a deep full model. So unless `statistics="average"`, the model that is
     evaluated and saved has them measured afresh on inputs at the server.
+
+    A model with nothing to cut is refused, unless the slices are `optional`: then it is trained whole.
     """
 
     choice: Choice = field(default_factory=Random)
@@ -49,6 +51,7 @@ class Channels(View):
     residual: bool = True
     rescale: Rescale = "linear"
     statistics: Statistics = "recalibrate"
+    optional: bool = False
     cuts_channels = shrinks = True
 
     def __post_init__(self) -> None:
@@ -66,6 +69,11 @@ class Channels(View):
         return [group for group in schema.channels.groups if named.intersection(group.makers)]
 
     def notices(self, schema: Schema, local: Local, memory: Array) -> list[str]:
+        if not self._cuts(schema):
+            return [
+                "This model has no narrower slices, so every client trains it whole.",
+                *_left_whole(schema),
+            ]
         narrowest = self._slice_at(schema, self.width.narrowest)
         layers, (compute, size) = sum(len(group.makers) for group in self.groups(schema)), narrowest.shares
         costs = f"The narrowest has {size:.0%} of the parameters and {compute:.0%} of the work."
@@ -82,14 +90,13 @@ class Channels(View):
 
     def start(self, schema: Schema, model: Tensors, rng: np.random.Generator, aids: Aids) -> Tensors:
         groups = self.groups(schema)
-        if not groups or (
-            self.width.narrowest < 1 and not self._slice_at(schema, self.width.narrowest).grids
-        ):
+        if not self._cuts(schema) and (self.layers is not None or not self.optional):
             raise InputError(" ".join([self._why_not(schema, groups), *_left_whole(schema)]))
         return {"merges": np.zeros((), np.int64), "trained": np.zeros(sum(g.units for g in groups), np.int64)}
 
     def select(self, schema: Schema, state: Tensors, occasion: Occasion) -> Selection:
-        width, marks = self.width.choose(occasion, lambda width: self._slice_at(schema, width)), []
+        width = self.width.choose(occasion, lambda width: self._slice_at(schema, width))
+        marks = [np.ones(0, bool)]
         for group in self.groups(schema):
             marks.append(np.ones(group.units, bool))
             marks[-1][self.choice.dropped(group, _dropped(group, width), state, occasion)] = False
@@ -127,7 +134,11 @@ class Channels(View):
             ]
             for group, share in shares
         }
-        return {"channels": bands}
+        return {"channels": bands} if bands else {}
+
+    def _cuts(self, schema: Schema) -> bool:
+        narrowest = self.width.narrowest
+        return bool(self.groups(schema) and (narrowest == 1 or self._slice_at(schema, narrowest).grids))
 
     def _slice_at(self, schema: Schema, width: float) -> Slice:
         groups = self.groups(schema)
@@ -149,7 +160,13 @@ def _dropped(group: ChannelGroup, width: float) -> int:
 
 
 def _by_group(groups: list[ChannelGroup], values: Array) -> list[tuple[ChannelGroup, Array]]:
-    return list(zip(groups, np.split(values, np.cumsum([group.units for group in groups])[:-1]), strict=True))
+    return list(
+        zip(
+            groups,
+            np.split(values, np.cumsum([group.units for group in groups], dtype=int))[:-1],
+            strict=True,
+        )
+    )
 
 
 def _left_whole(schema: Schema) -> list[str]:

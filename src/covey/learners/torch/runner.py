@@ -93,7 +93,11 @@ class Runner:
         """Like `load`, but a large parameter uses the given memory, which other workers may share."""
         for name, values in frozen.items():
             old, tensor = self.tensor(name), to_tensor(values)
-            if can_stand_in(tensor, old, self.device) and isinstance(old, nn.Parameter) and values.nbytes >= _SHARED_FROM_BYTES:
+            if (
+                can_stand_in(tensor, old, self.device)
+                and isinstance(old, nn.Parameter)
+                and values.nbytes >= _SHARED_FROM_BYTES
+            ):
                 self.stand_in(name, nn.Parameter(tensor, requires_grad=False))
                 self._adopted.add(name)
             else:

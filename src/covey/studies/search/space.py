@@ -64,7 +64,9 @@ class Space:
             yield replace(plain, name="" if self._fixed else "fedavg")
         if not self._fixed and self._terrain.start.settings["algorithm"] != "edge":
             with contextlib.suppress(InputError):
-                yield self._edge()
+                yield Proposal(
+                    "edge", self._checked(self._changes(self._plain) | {"algorithm": "edge"}), None
+                )
         lean = {name: dimension.lean for name, dimension in self.dimensions.items()}
         yield self.proposal(lean)
         if rates := self.dimensions.get("lr"):  # a default rate is cautious, so twice and four times it too
@@ -83,12 +85,6 @@ class Space:
                     self._checked(self._changes(kept | {name: option}))
                     kept = kept | {name: option}
         return Proposal("", self._checked(self._changes(kept)), kept)
-
-    def _edge(self) -> Proposal:
-        changes = self._changes(self._plain) | {"algorithm": "edge"}
-        if not self._terrain.narrowest and self._plan(self.candidate("", changes)).view.cuts_channels:
-            changes["view"] = "full"  # its other parts need no slices
-        return Proposal("edge", self._checked(changes), None)
 
     def _changes(self, choices: Choices) -> Values:
         changes: Values = {name: value for option in choices.values() for name, value in option.items()}
