@@ -22,13 +22,31 @@ BASELINE_GRID = [
         (0.03, 0.9, 120),
         (0.3, 0, 90),
         (0.15, 0, 90),
+        (0.2, 0, 180),
+        (0.3, 0, 120),
+        (0.1, 0.5, 120),
     )
 ]
+# A setting cannot take a rule away, so this builds edge up from FedBuff instead.
+NO_CONTROLS = {
+    "algorithm": "fedbuff",
+    "buffer": 3,
+    "weighting": "examples",
+    "view": "channels:prefix",
+    "width": [1, 0.5, 0.5, 0.5],
+    "rescale": "none",
+    "pace": 1,
+    "logit_adjustment": 1,
+    "averaging": 0.2,
+    "uplink": "topk:0.25+4bit",
+    "downlink": "topk:0.35+4bit",
+}
 WITHOUT = {
     "asynchrony": {"schedule": "rounds"},
     "slices": {"view": "full"},
     "pace": {"pace": 0},
     "logit adjustment": {"logit_adjustment": 0},
+    "control variates": NO_CONTROLS,
     "averaging": {"averaging": 0},
     "the uplink's codec": {"uplink": "raw"},
     "the downlink's codec": {"downlink": "raw"},
@@ -48,7 +66,7 @@ def score(arguments: argparse.Namespace) -> None:
 
 def ablation(arguments: argparse.Namespace) -> None:
     plans = {"edge": PLANS["edge"]} | {f"without {name}": PLANS["edge"] | s for name, s in WITHOUT.items()}
-    _print_costs(trials.compared(arguments, "ablation", plans, range(arguments.seeds), {"max_seconds": 300}))
+    _print_costs(trials.compared(arguments, "ablation", plans, range(arguments.seeds), {"max_seconds": 150}))
 
 
 def cifar(arguments: argparse.Namespace) -> None:

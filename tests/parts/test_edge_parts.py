@@ -86,3 +86,12 @@ def test_edge_trains_whole_a_model_that_cannot_be_cut(run, model):
         torch.testing.assert_close(weights(result)[name], values)
     with pytest.raises(InputError, match=r"be cut|drops no channel"):
         run(**settings | {"algorithm": "heterofl"})
+
+
+def test_edge_is_the_parts_that_its_page_lists(run):
+    settings = {"model": tiny, "clients": 8, "per_round": 6, "fleet": "edge", "rounds": 4, **BLOBS}
+    slices = {"view": "channels:prefix", "width": [1, 0.5, 0.5, 0.5], "rescale": "none"}
+    codecs = {"uplink": "topk:0.25+4bit", "downlink": "topk:0.35+4bit"}
+    others = {"buffer": 2, "weighting": "examples", "pace": 1, "logit_adjustment": 1, "averaging": 0.2}
+    spelled_out = run(algorithm="fedbuff+fedpvr", **settings, **slices, **codecs, **others)
+    assert bits(run(algorithm="edge", **settings)) == bits(spelled_out)
