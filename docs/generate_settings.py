@@ -1,0 +1,36 @@
+"""Prints settings.md from the code: python docs/generate_settings.py > docs/settings.md"""
+
+from itertools import groupby
+
+from covey.algorithms import ALGORITHMS
+from covey.cli.catalogue import as_text, described_setting
+from covey.runs.recipes import recipe_options
+from covey.runs.settings import NAMES, Settings, group_of
+
+INTRODUCTION = """# Settings
+
+<!-- Made by generate_settings.py. Edit runs/settings.py instead. -->
+
+A setting has [one name everywhere](running.md). Without a default, it is off, or left to the algorithm, the
+model, the fleet or the data. `covey list settings` prints the same list.
+"""
+
+
+def page() -> str:
+    lines = [INTRODUCTION]
+    for group, names in groupby(NAMES, group_of):
+        lines += [f"## {group}\n", "| Setting | Default | Meaning |", "|---|---|---|"]
+        for name in names:
+            default = Settings.model_fields[name].default
+            shown = "" if default in (None, ()) else f"`{as_text(default)}`"
+            lines.append(f"| `{name}` | {shown} | {described_setting(name).replace('|', '/')} |")
+        lines.append("")
+    lines += ["## Of single algorithms\n", "| Algorithm | Settings and defaults |", "|---|---|"]
+    for name, recipe in ALGORITHMS.items():
+        if options := [f"`{key}={as_text(p.default)}`" for key, p in recipe_options(recipe).items()]:
+            lines.append(f"| `{name}` | {', '.join(options)} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page())
