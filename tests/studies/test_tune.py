@@ -205,6 +205,12 @@ def test_a_run_is_stopped_once_it_lags_the_leader(points, repeat, expected):
     assert verdict(SOONEST, curve(*points), [curve((5, 0.5), (15, 0.7), (30, 0.8))], repeat) == expected
 
 
+def test_a_rival_that_finished_no_round_in_the_budget_does_not_stop_a_slow_start():
+    goal, untrained = Goal("accuracy", None, 1, None, 10, None), [curve((0, 0.12))]
+    assert verdict(goal, curve((1, 0.1)), untrained, True) is None
+    assert verdict(goal, curve((5, 0.1)), untrained, True) == "behind"
+
+
 def test_a_run_without_a_rival_goes_on_until_it_stalls():
     assert verdict(SOONEST, curve((50, 0.7), (100, 0.6)), [], False) is None
     assert verdict(SOONEST, curve((50, 0.7), (101, 0.6)), [], False) == "stalled"

@@ -18,7 +18,9 @@ def verdict(goal: Goal, curve: Curve, rivals: Sequence[Curve], repeat: bool) -> 
     if goal.target and last.score >= goal.target:
         return "reached"
     if rivals:
-        spent, whole = goal.spent(last), statistics.fmean(goal.spent(rival[-1]) for rival in rivals)
+        # Without a target the whole is the budget, even if the rivals could not finish a round within it.
+        whole = statistics.fmean(goal.spent(rival[-1]) for rival in rivals) if goal.target else 1.0
+        spent = goal.spent(last)
         if spent >= _GRACE * whole and goal.lag(curve, rivals) > _MOST_LAG:
             return "behind"
         if goal.target and not repeat and spent > _HOPELESS * whole:
