@@ -28,6 +28,10 @@ Clients = Annotated[str | None, text("N", "The number of clients.")]
 PerRound = Annotated[str | None, text("N", "Clients at work: a number, or a share such as 0.1.")]
 Partition = Annotated[str | None, text("KIND", "iid, dirichlet:ALPHA, labels:K, shards:K, column:NAME, ...")]
 Rounds = Annotated[str | None, text("N", "Rounds to run, in all.")]
+MaxSeconds = Annotated[
+    str | None, text("N", "A budget of time, which a simulation takes from its own clock.")
+]
+MaxMegabytes = Annotated[str | None, text("MB", "A budget of traffic, down and up together.")]
 LocalEpochs = Annotated[str | None, text("N", "Epochs in each task.")]
 LocalSteps = Annotated[str | None, text("N", "Steps in each task, in place of epochs.")]
 BatchSize = Annotated[str | None, text("N", "Examples in each step.")]
@@ -58,6 +62,8 @@ _OF_A_RUN = {
     "per_round": PerRound,
     "partition": Partition,
     "rounds": Rounds,
+    "max_seconds": MaxSeconds,
+    "max_megabytes": MaxMegabytes,
     "local_epochs": LocalEpochs,
     "local_steps": LocalSteps,
     "batch_size": BatchSize,

@@ -48,18 +48,13 @@ def tune(
         flags.text("GOAL", "The least time or bytes to --target, or the best accuracy in a budget."),
     ] = None,
     target: Annotated[str | None, flags.text("ACCURACY", "The accuracy to reach, from 0 to 1.")] = None,
-    max_seconds: Annotated[str | None, flags.text("N", "A budget of simulated time.")] = None,
-    max_megabytes: Annotated[
-        str | None, flags.text("MB", "A budget of traffic, down and up together.")
-    ] = None,
     memory_mb: Annotated[str | None, flags.text("MB", "What training may use on a client.")] = None,
     minutes: Annotated[str, flags.text("N", "Wall time for the search, in all; 10 by default.")] = "10",
     trials: Annotated[str | None, flags.text("N", "Stop after this many plans, in all.")] = None,
 ) -> None:
     """Search for the best plan, and write it for run and serve. A setting that a flag gives stays fixed."""
     _require_no_flags(settings, "goal", "minutes", "trials")
-    limits = {"max_seconds": max_seconds, "max_megabytes": max_megabytes, "memory_mb": memory_mb}
-    given = _with(settings, target_accuracy=target, **limits)
+    given = _with(settings, target_accuracy=target, memory_mb=memory_mb)
     result = covey.tune(source, goal=goal, minutes=minutes, trials=trials, **given)
     print(f"\n{result}\n\n  trials  {result.path / 'trials.csv'}\n  plan    {result.plan}")
     if not result.met:

@@ -1,13 +1,9 @@
 """Runs whole jobs side by side, each in a long-lived, single-threaded process."""
 
 import contextlib
-import json
-import os
 import pickle
 import queue
 import subprocess
-import sys
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -18,15 +14,13 @@ import cloudpickle
 from covey.api.placement import check_placement, usable_cores
 from covey.errors import CoveyError, InputError, RunError, describe, require
 from covey.runs.settings import Settings
-from covey.simulation.engines import transport
-from covey.simulation.engines.bench import KEEP_MEMORY, ONE_THREAD
+from covey.simulation.engines.child import Child
 from covey.studies.hand import attempt
 
 Key = TypeVar("Key", bound=Hashable)
 Found = TypeVar("Found")
 
 SECONDS_TO_CHECKPOINT = 5.0
-_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from covey.studies.hand import main; main()"
 
 
 class Crew(ABC):
@@ -94,38 +88,10 @@ class _Alone(Crew):
         self._jobs.clear()
 
 
-class _Hand:
+class _Hand(Child):
     def __init__(self, device: str, answers: "queue.SimpleQueue[tuple[_Hand, bytes | None]]") -> None:
         self.device = device
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, json.dumps([str(path) for path in sys.path])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**KEEP_MEMORY, **os.environ, **ONE_THREAD},
-            # Out of reach of the terminal's Ctrl-C, which is the crew's to pass on.
-            process_group=None if sys.platform == "win32" else 0,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
-        threading.Thread(target=self._listen, args=(answers,), daemon=True).start()
-
-    def give(self, message: bytes) -> None:
-        assert self.process.stdin is not None
-        with contextlib.suppress(OSError):  # the listener reports a death
-            transport.send(self.process.stdin, message)
-
-    def stop(self) -> None:
-        assert self.process.stdin is not None
-        self.process.kill()
-        self.process.wait()
-        with contextlib.suppress(OSError):
-            self.process.stdin.close()
-
-    def _listen(self, answers: "queue.SimpleQueue[tuple[_Hand, bytes | None]]") -> None:
-        assert self.process.stdout is not None
-        with self.process.stdout as pipe:
-            for message in transport.receive_all(pipe):
-                answers.put((self, message))
-        answers.put((self, None))
+        super().__init__("covey.studies.hand", answers)
 
 
 class _Processes(Crew):
@@ -149,7 +115,7 @@ class _Processes(Crew):
             ) from error
         hand = next((hand for hand in self._hands if hand not in self._working), None) or self._hire()
         self._working[hand] = key
-        hand.give(pickle.dumps((packed, hand.device)))
+        hand.send(pickle.dumps((packed, hand.device)))
 
     def answer(self, seconds: float | None = None) -> tuple[Any, Any] | None:
         try:
@@ -162,10 +128,8 @@ class _Processes(Crew):
         self._hands.remove(hand)
         if hand not in self._working:
             return None
-        status = hand.process.returncode
-        cause = f"signal {-status}" if status < 0 else f"exit status {status}"
         return self._working.pop(hand), RunError(
-            f"Its process ended with {cause}. If memory ran out, lower --workers."
+            f"Its process ended with {hand.ending}. If memory ran out, lower --workers."
         )
 
     def close(self, grace: float = 0.0) -> None:
