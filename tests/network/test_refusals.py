@@ -239,3 +239,9 @@ def test_mistakes_with_invitations_and_folders(venue):
     text = venue.invitation("c").read_text()
     new.write_text(textwrap.indent(text, "  ").replace("\n", " \r\n\r\n"), encoding="utf-16")
     assert Invitation.read(new) == Invitation.read(venue.invitation("c"))
+
+
+def test_a_wrong_device_is_refused_before_the_wait_for_other_sites(venue):
+    venue.serve(clients=2, test=TEST, rounds=1)
+    with pytest.raises(InputError, match="The device 'gpu0' cannot be used"):
+        venue.join("client_0", device="gpu0").result(60)

@@ -93,6 +93,7 @@ def join(
     require(patience is None or patience >= 0, f"patience must be 0 seconds or more, not {patience}.")
     library = framework_named(framework)
     library.require_installed()
+    library.require_device(device)
     given = {"model": model, "algorithm": algorithm, "loss": loss}
     own = given | anchored({key: value for key, value in given.items() if isinstance(value, str)}, Path.cwd())
     recipe = named_recipe(own["algorithm"]) if isinstance(algorithm, str) else algorithm

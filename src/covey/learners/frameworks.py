@@ -81,9 +81,16 @@ class Framework:
                 "or ask the operator for another plan.",
             )
 
+    def require_device(self, device: str) -> None:
+        if device != "cpu":  # which spares importing the library before it is needed
+            self._hosting().check_device(device)
+
     def host(self, hosting: Hosting) -> Model:
-        model: Model = importlib.import_module(f"covey.learners.{self.name}.hosting").host(hosting)
+        model: Model = self._hosting().host(hosting)
         return model
+
+    def _hosting(self) -> Any:
+        return importlib.import_module(f"covey.learners.{self.name}.hosting")
 
 
 SKETCHES, GENERATORS, OWN_SLICES = "sketched layers", "a generator of samples", "slices of your own model"

@@ -19,6 +19,10 @@ from covey.learners.portable.model import host_with
 from covey.models.layers import Network
 
 
+def check_device(device: str) -> None:
+    Jax(device)
+
+
 def host(hosting: Hosting) -> Model:
     return host_with(Jax(hosting.device), hosting)
 

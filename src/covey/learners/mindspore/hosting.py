@@ -24,6 +24,10 @@ from covey.models.layers import Network
 _TARGETS = {"cpu": "CPU", "gpu": "GPU", "cuda": "GPU", "ascend": "Ascend", "npu": "Ascend"}
 
 
+def check_device(device: str) -> None:
+    MindSpore(device)
+
+
 def host(hosting: Hosting) -> Model:
     return host_with(MindSpore(hosting.device), hosting)
 

@@ -6,9 +6,12 @@ from covey.learners.torch.source import ModelSource
 from covey.learners.torch.survey import check_devices, survey
 
 
+def check_device(device: str) -> None:
+    check_devices((device,))
+
+
 def host(hosting: Hosting) -> Model:
     require(not hosting.names, "--map is for other frameworks. A PyTorch model needs the server's own names.")
-    check_devices((hosting.device,))
     source = ModelSource(hosting.model, hosting.batch[0].shape[1:], hosting.outputs, hosting.seed)
     view = hosting.plan.view
     return survey(
