@@ -89,7 +89,9 @@ def real(arguments: argparse.Namespace) -> None:
     names = write_shards(root / "data", REAL_SITES, "fashion-mnist", "dirichlet:0.3")
     with limited_links(rates) as spaces:
         for name, plan in PLANS.items():
-            settings = {key: value for key, value in plan.items() if key not in ("partition", "fleet")}
+            settings = {
+                key: value for key, value in plan.items() if key not in ("data", "partition", "fleet")
+            }
             settings |= {"per_round": REAL_SITES, "target_accuracy": REAL_ACCURACY, "eval_every": 2}
             rig = run_across(spaces, root / name, root / "data", names, **settings)
             summary, last = json.loads((rig.run / "summary.json").read_text()), rig.events("round")[-1]
