@@ -21,7 +21,7 @@ MODEL = '''import torch
 
 def tiny():
     """Its weights need no random numbers, which another PyTorch may draw differently."""
-    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh(), torch.nn.Linear(3, 2, bias=False))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh(), torch.nn.Linear(3, 3, bias=False))
     for number, weights in enumerate(model.parameters()):
         weights.data = torch.sin(torch.arange(weights.numel()) * 1.7 + number).view_as(weights) / 2
     return model
@@ -29,11 +29,12 @@ def tiny():
 
 
 def write_inputs(folder: Path) -> None:
+    """Three classes: with two, the head's rows change by equal amounts, and rounding decides the top-k."""
     rng = np.random.default_rng(0)
     for file, count in ({f"{name}/train": count for name, count in SITES.items()} | {"test": 16}).items():
-        path, y = folder / "data" / f"{file}.npz", rng.integers(2, size=count)
+        path, y = folder / "data" / f"{file}.npz", rng.integers(3, size=count)
         path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(path, x=(rng.normal(size=(count, 4)) + 2 * y[:, None] - 1).astype(np.float32), y=y)
+        np.savez(path, x=(rng.normal(size=(count, 4)) + 2 * y[:, None] - 2).astype(np.float32), y=y)
     (folder / "model.py").write_text(MODEL)
 
 
