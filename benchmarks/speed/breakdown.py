@@ -13,7 +13,7 @@ import time
 from collections import Counter
 
 import covey
-from covey.simulation.engines.processes import KEEP_MEMORY
+from covey.simulation.engines.bench import KEEP_MEMORY
 
 from workloads import LEARNING_RATE, WORKLOADS
 

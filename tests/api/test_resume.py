@@ -73,6 +73,12 @@ def test_an_extended_run_equals_a_longer_one(run, stop, algorithm):
     assert story(extended) == story(longer)
 
 
+@pytest.mark.parametrize(("seconds", "told"), [(1e-9, True), (1e9, False)])
+def test_a_run_says_when_its_time_was_too_short_for_a_step(run, capsys, seconds, told):
+    run(**BLOBS, fleet="edge", rounds=1, max_seconds=seconds, progress=True)
+    assert ("before the first server step" in "".join(capsys.readouterr())) == told
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 def test_ctrl_c_and_kill_on_the_real_command(run, tmp_path):
     np.savez(tmp_path / "data.npz", x=BLOBS["data"][0], y=BLOBS["data"][1])

@@ -121,6 +121,9 @@ class Session:
         if not self._fresh and self._driver.server.rounds < self._first_round:
             remedy = "The budget is spent." if stopped_by == "epsilon" else "To train on, raise or unset it."
             self._show(self._notice(f"No round was added: {stopped_by} is reached. {remedy}"))
+        elif stopped_by == "max_seconds" and not self._driver.server.version:
+            remedy = "Raise it, or give the clients less work."
+            self._show(self._notice(f"max_seconds ran out before the first server step. {remedy}"))
         driver, server, ledger = self._driver, self._driver.server, self._ledger
         self._record(driver.books.unfinished(driver.now))
         if stopped_by in ("max_seconds", "max_megabytes") or ledger.evaluated_round != server.rounds:
