@@ -68,3 +68,18 @@ def test_a_mistake_gives_one_message_and_its_exit_status(tmp_path, monkeypatch, 
     assert done.exit_code == status
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        (["run", "--weight-decay=1"], "weight_decay=VALUE"),
+        (["compare", "--mu", "1"], "mu=VALUE"),
+        (["run", "--roundz", "3"], None),
+        (["predict", "--lr", "1"], None),
+    ],
+)
+def test_a_setting_typed_as_a_flag_points_to_set(arguments, hint):
+    done = CliRunner().invoke(app, arguments)
+    assert done.exit_code == 2
+    assert hint in done.output if hint else "=VALUE" not in done.output

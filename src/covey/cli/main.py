@@ -10,10 +10,12 @@ import covey
 from covey.cli import federation, flags, studies
 from covey.cli.conclusion import conclude
 from covey.cli.dashboard import dashboard as show_dashboard
+from covey.cli.hints import HintingGroup
 from covey.cli.output import reported
 from covey.cli.predicting import predict
 
 app = typer.Typer(
+    cls=HintingGroup,
     help="Federated learning for slow, uneven, poorly connected clients.",
     no_args_is_help=True,
     add_completion=False,
@@ -49,6 +51,8 @@ def run(settings: dict[str, Any], source: flags.Source = None) -> None:
 @app.command()
 @flags.of_settings(
     rounds=flags.Rounds,
+    max_seconds=flags.MaxSeconds,
+    max_megabytes=flags.MaxMegabytes,
     data=flags.Data,
     model=flags.Model,
     engine=flags.Engine,
