@@ -9,7 +9,7 @@ from covey.text import for_terminal
 
 
 def conclude(result: "covey.Result") -> None:
-    from covey.reports import format_bytes, format_seconds
+    from covey.reports.units import format_bytes, format_count, format_seconds
 
     if silent():
         return
@@ -20,7 +20,7 @@ def conclude(result: "covey.Result") -> None:
         score = "nothing to evaluate on"
     else:
         score = "a loss that is not finite" if summary["loss"] is None else f"loss {summary['loss']:.4g}"
-    print(f"Done after {summary['rounds']:,} rounds with {score}.")
+    print(f"Done after {format_count(summary['rounds'], 'round')} with {score}.")
     simulated, wall = (format_seconds(summary[f"{clock}_seconds"]) for clock in ("simulated", "wall"))
     print(f"  time    {simulated}" if real else f"  time    {simulated} simulated, {wall} wall")
     print(f"  sent    {format_bytes(summary['bytes_down'])} down, {format_bytes(summary['bytes_up'])} up")
