@@ -2,12 +2,17 @@
 
 import os
 import signal
+import threading
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from sites import SHARDS, TEST, arrays, background, until
 
 import covey
+from covey.network import protocol
 from covey.network.journal import Journal
 from covey.network.registry import Registry
 
@@ -125,3 +130,27 @@ def test_a_frozen_site_is_noticed_by_heartbeat_and_the_run_goes_on_until_it_is_b
     assert (server.wait(60), site.wait(60)) == (130, 130)
     assert "No server" in str(other.exception(60))
     assert "Traceback" not in (venue.folder / "output.log").read_text()
+
+
+def test_ctrl_c_during_an_upload_stops_the_site_outside_grpc_and_it_can_join_again(venue, monkeypatch):
+    server = venue.serve(clients=1, test=TEST, rounds=3, grace_seconds=60)
+    joined = partial(
+        covey.join, venue.invitation("client_0"), data=SHARDS["client_0"], out=venue.folder / "site"
+    )
+    released, chunks = threading.Event(), protocol.chunks
+
+    def stalled(*arguments):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        released.wait(20)
+        return chunks(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("covey.network.link.protocol", SimpleNamespace(**vars(protocol) | {"chunks": stalled}))
+        with pytest.raises(KeyboardInterrupt) as caught:
+            joined()
+    released.set()
+    assert not venue.events("task", status="accepted")
+    assert not [entry for entry in caught.traceback if "grpc" in Path(entry.path).parts]
+    assert caught.value.__notes__ == ["Stopped. Run the same command to continue."]
+    joined()
+    assert server.result(60).summary["rounds"] == 3

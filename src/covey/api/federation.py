@@ -7,7 +7,6 @@ from typing import Any
 
 from covey.algorithms import Recipe
 from covey.api import PathLike
-from covey.api.interrupts import Interrupts
 from covey.api.joining import Premises, SiteResult
 from covey.api.request import gather, opened
 from covey.api.result import Result
@@ -16,6 +15,7 @@ from covey.api.serving import DEFAULT_LISTEN, launch_server
 from covey.core.local import OwnLoss
 from covey.core.plan import Plan
 from covey.errors import require
+from covey.interrupts import noted
 from covey.learners.frameworks import framework_named
 from covey.loading import own_loss
 from covey.network.invitation import Invitation
@@ -126,7 +126,7 @@ def join(
         say,
     )
     premises.check_data()
-    with folder.claimed(), Interrupts().immediate("Stopped. Run the same command to continue."):
+    with folder.claimed(), noted("Stopped. Run the same command to continue."):
         score = Site(credential, address, premises, say, patience).run()
     return SiteResult(folder.path, finite(score.accuracy), finite(score.loss), premises.final_model)
 

@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from covey.api.interrupts import handled_by
 from covey.api.result import Result
 from covey.errors import CoveyError, InputError, RunError, describe
+from covey.interrupts import handled_by
 from covey.runs.configuration import Values
 from covey.simulation.engines.bench import keep_memory
 from covey.simulation.engines.mpi_post import Post, import_mpi, launched_for_mpi

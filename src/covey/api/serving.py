@@ -11,7 +11,6 @@ import numpy as np
 from covey.api.assessment import Assessor
 from covey.api.experiment import experiment_on, fleet_of, planned, require_model_name
 from covey.api.groundwork import Groundwork, lay_groundwork
-from covey.api.interrupts import Interrupts
 from covey.api.occupancy import last_checkpoint, occupy, reserve, write_config
 from covey.api.progress import Display
 from covey.api.request import Request
@@ -23,6 +22,7 @@ from covey.core.schema import Role
 from covey.data.naming import listed
 from covey.data.preparation import Preparation
 from covey.errors import InputError, require
+from covey.interrupts import Interrupts
 from covey.network import lobby
 from covey.network.agreement import terms_of
 from covey.network.certificates import SERVER_NAME, KeyPair, fingerprint

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from covey.api.assessment import Assessor
-from covey.api.interrupts import Interrupts
 from covey.api.ledger import Ledger
 from covey.core.books import notice
 from covey.core.driver import Driver
 from covey.core.events import Status
+from covey.interrupts import Interrupts
 from covey.reports import render_report
 from covey.runs import accounting, log
 from covey.runs.files import write_atomically

@@ -1,6 +1,7 @@
 """A site's loop: connect, take orders, and connect again after any trouble.
 
 Training has a thread of its own, so it goes on while the link is down and its reply is sent afterwards.
+Ctrl-C is never raised inside gRPC, whose channel could then not be closed. It cuts the link instead.
 """
 
 import queue
@@ -19,6 +20,7 @@ from covey.core import wire
 from covey.core.learner import Score
 from covey.core.messages import InvalidMessage, Reply, Task
 from covey.errors import RunError, describe
+from covey.interrupts import Interrupts
 from covey.network import limits
 from covey.network.invitation import Invitation
 from covey.network.link import Disconnected, Link, Transfer, Withdrawn
@@ -69,11 +71,22 @@ class Site:
         self._inbox: queue.SimpleQueue[Order | Exception | None] = queue.SimpleQueue()
         self._job: _Job | None = None
         self._bench: Workbench | None = None
+        self._link: Link | None = None
+        self._interrupts = Interrupts(wake=self._cut_link)
         self._failures = 0
         self._pause, self._trouble, self._connected = _FIRST_PAUSE, "", time.monotonic()
 
     def run(self) -> Score:
         """Until the final model is saved. Gives its score on the held-out data."""
+        with self._interrupts.caught():
+            return self._stay_connected()
+
+    def _cut_link(self) -> None:
+        if self._link:
+            # The interrupted thread may hold the channel's lock.
+            threading.Thread(target=self._link.close, daemon=True).start()
+
+    def _stay_connected(self) -> Score:
         process = secrets.token_hex(8)
         try:
             while True:
@@ -87,7 +100,8 @@ class Site:
                 except Disconnected as trouble:
                     if final := self._final_score():
                         return final  # the server only misses the score
-                    self._back_off(str(trouble))
+                    with self._interrupts.allowed():
+                        self._back_off(str(trouble))
                 except StateLost as loss:
                     assert self._bench is not None
                     self._say(f"{loss}, so this site starts afresh.")
@@ -118,8 +132,13 @@ class Site:
         self._trouble, self._pause = trouble or "closed", min(2 * self._pause, _LONGEST_PAUSE)
 
     def _attend(self, link: Link) -> Score:
+        self._link = link
+        self._interrupts.check()
         inbox = self._inbox = queue.SimpleQueue()
-        link.attend(self._host.profile(link.terms()), inbox.put)
+        terms = link.terms()
+        with self._interrupts.allowed():
+            profile = self._host.profile(terms)
+        link.attend(profile, inbox.put)
         self._say(f"Connected to {self._address} as {self._invitation.name}.")
         self._pause, self._trouble, wanted = _FIRST_PAUSE, "", None
         while True:
@@ -131,7 +150,8 @@ class Site:
             if order and order.note:
                 self._say(order.note)
             if order and order.description:
-                self._bench = self._host.workbench(order.description)
+                with self._interrupts.allowed():
+                    self._bench = self._host.workbench(order.description)
                 link.call("Ready")
             if order and order.task is not None:
                 wanted = order.task

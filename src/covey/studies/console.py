@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from covey.api.interrupts import Interrupts
+from covey.interrupts import Interrupts
 from covey.text import printable
 
 
