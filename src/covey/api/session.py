@@ -12,7 +12,7 @@ from covey.api.ledger import Ledger
 from covey.core.books import notice
 from covey.core.driver import Driver
 from covey.core.events import Status
-from covey.interrupts import Interrupts
+from covey.interrupts import Interrupts, noted
 from covey.reports import render_report
 from covey.runs import accounting, log
 from covey.runs.files import write_atomically
@@ -71,11 +71,8 @@ class Session:
                 self._folder.summary.unlink(missing_ok=True)  # it marks a finished run
                 if self._fresh:
                     self._record([self._opening(census), *map(self._notice, notices)])
-                try:
+                with noted(f"Stopped. Continue with: covey resume {self._folder.path}"):
                     return self._finish(self._train(between_steps))
-                except KeyboardInterrupt as interrupt:
-                    interrupt.add_note(f"Stopped. Continue with: covey resume {self._folder.path}")
-                    raise
         finally:
             self._log.close()
 
